@@ -1,0 +1,44 @@
+// Staged path, between passes: finishes the tree over a row's spans, and turns the totals into the
+// row's mean, rstd, FP8 scale or gradient coefficients. The tile's threads each take a run of spans.
+#include "reduce.cuh"
+#include "statistics.cuh"
+
+constexpr int kSums = kStage == Stage::kScale ? 1 : kStage == Stage::kGradient ? 1 + kCentered : 3;
+using Totals = Vector<Acc, kSums>;
+using Combine = Choose<kStage == Stage::kScale, Largest, Sum>;
+
+// The tree over `count` spans, a power of two. `pending` has a finished subtree for each set bit of i.
+DEVICE Totals run_total(const Args& args, const Row& row, i64 first, i64 count) {
+  Totals pending[32], total;
+  for (i64 i = 0; i < count; i++) {
+    total = Totals::each([&](int sum) {
+      return first + i < args.spans ? row.read<SpanSums>(args, sum * args.spans + first + i) : Acc(0);
+    });
+    int level = 0;
+    for (; i >> level & 1; level++) total = Combine{}(pending[level], total);
+    pending[level] = total;
+  }
+  return total;
+}
+
+KERNEL(row_totals, RowTile::kThreads, kBlocksPerSm) {
+  const RowTile tile(args);
+  const Row row(args, tile.row_in(block_index()));
+  SpanReducer<RowTile, kSums> reduce(tile);
+  i64 run = 1;
+  while (run * RowTile::kLanes * RowTile::kWarps < args.spans) run *= 2;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  Totals parts[1] = {run_total(args, row, (tile.warp * RowTile::kLanes + tile.lane) * run, run)};
+  const Totals totals = reduce(parts, Combine{});
+
+  const auto sum_at = [&](Acc scale) { return totals.at[(scale == 1 ? 0 : scale < 1 ? 1 : 2) % kSums]; };
+  const Acc statistic = kStage == Stage::kMean ? mean_from(args, sum_at) : kStage == Stage::kRstd ? rstd_from(args, sum_at) : 0;
+  if (!tile.leads()) return;
+  if constexpr (kStage == Stage::kMean) row.write<Mean>(args, statistic);
+  if constexpr (kStage == Stage::kRstd) row.write<Rstd>(args, statistic);
+  if constexpr (kStage == Stage::kScale) row.write<ScaleOut>(args, fp8_scale(totals.at[0]));
+  if constexpr (kStage == Stage::kGradient)
+    UNROLL for (int i = 0; i < kSums; i++) row.write<RowSums>(args, totals.at[i], i);
+}

@@ -1,0 +1,50 @@
+// A row's mean and rstd from its sums. A row whose sum leaves Acc's range is summed again, scaled
+// by a power of two; every other row keeps its bits. `sum_at(scale)` gives the row's sum over
+// values multiplied by `scale`.
+#include "operand.cuh"
+
+// With up to 2^32 columns, these bring the squares of any row that is too large or too small well
+// inside the range.
+constexpr Acc kScaleDown = sizeof(Acc) == 4 ? 0x1p-84 : 0x1p-600;
+constexpr Acc kScaleUp = 1 / kScaleDown;
+// Above this, squares that underflowed are too small to change the sum.
+constexpr Acc kSmallestSafe = sizeof(Acc) == 4 ? 0x1p-100 : 0x1p-960;
+constexpr Acc kLargestSafe = sizeof(Acc) == 4 ? kLargestFloat : 0x1.fffffffffffffp1023;
+
+// A scale of 1 that costs no multiplication.
+struct Unscaled {
+  DEVICE constexpr operator Acc() const { return 1; }
+};
+
+// One Newton step makes the hardware's estimate almost correctly rounded.
+DEVICE Acc inverse_sqrt(Acc value) {
+  const Acc estimate = rough_rsqrt(value), root = multiply(value, estimate);
+  const Acc root_error = multiply_add(value, estimate, multiply(root, Acc(-1)));
+  const Acc excess = multiply_add(root_error, estimate, multiply_add(root, estimate, Acc(-1)));
+  const Acc refined = multiply_add(multiply(estimate, Acc(-0.5)), excess, estimate);
+  return refined == refined ? refined : estimate;  // the step turns 0 and infinity into NaN
+}
+
+// Both functions branch on a vote of the warp, and sum_at may hold a barrier. So a block whose rows
+// span several warps must have the same rows in all of them.
+template <class SumAt> DEVICE Acc mean_from(const Args& args, SumAt sum_at) {
+  const Acc sum = sum_at(Unscaled{}), cols = Acc(args.cols);
+  const bool extreme = !(magnitude(sum) <= kLargestSafe);
+  if (!warp_any(extreme)) return divide(sum, cols);
+  return multiply(divide(sum_at(extreme ? kScaleDown : 1), cols), extreme ? kScaleUp : 1);
+}
+
+template <class SumAt> DEVICE Acc rstd_from(const Args& args, SumAt sum_at) {
+  const Acc variance = multiply_add(sum_at(Unscaled{}), args.inverse_cols, args.eps);
+  const Acc scale = variance < kSmallestSafe ? kScaleUp : variance > kLargestSafe ? kScaleDown : 1;
+  const Acc rstd = inverse_sqrt(variance);
+  if (!warp_any(scale != 1)) return rstd;
+  const Acc eps = multiply(multiply(args.eps, scale), scale);
+  return multiply(inverse_sqrt(multiply_add(sum_at(scale), args.inverse_cols, eps)), scale);
+}
+
+// The FP8 scale that maps `largest` to the format's largest value. It and its inverse are finite.
+DEVICE float fp8_scale(Acc largest) {
+  const float size = smaller(convert<float>(largest), kLargestFloat);
+  return largest == 0 ? 1.f : larger(multiply(size, float(1.0 / (kFp8Largest ? kFp8Largest : 1))), kSmallestNormalFloat);
+}
