@@ -1,0 +1,41 @@
+"""Number formats, by the names that NumPy, torch and the kernels share."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+FP8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+FP8_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "uint8": 1} | dict.fromkeys(FP8_LARGEST, 1)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a NumPy, CuPy, JAX or torch dtype. Raises TypeError for anything else."""
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return np.dtype(dtype).name
+
+
+def accumulator(name: str) -> str:
+    """The format of sums and of rstd."""
+    return "float64" if name == "float64" else "float32"
+
+
+def promoted(a: str, b: str) -> str:
+    if a != b and ITEMSIZE[a] == ITEMSIZE[b]:
+        return "float32"
+    return max(a, b, key=ITEMSIZE.__getitem__)
+
+
+def rounding_steps(rounding: str, x: str, weight: str | None, out: str) -> tuple[str | None, str | None]:
+    """The formats that xhat, and its product with the weight, are rounded to on the way to y."""
+    if rounding == "once":
+        return None, None
+    xhat = x if ITEMSIZE[x] < ITEMSIZE[out] else out
+    return xhat, None if weight is None else promoted(xhat, weight)

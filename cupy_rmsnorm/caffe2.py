@@ -1,0 +1,56 @@
+"""Caffe2's RMSNorm and RMSNormGradient operators. Here `axis` means that axis and all after it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from . import _arrays
+from ._kinds import NUMPY, kind_of
+from ._options import checked_options, integers
+
+__all__ = ["rms_norm", "rms_norm_gradient"]
+_LABELS = {"x": "X", "dy": "dY", "weight": "gamma", "bias": "beta", "rstd": "rrms"}
+
+
+def rms_norm(X: Any, gamma: Any, beta: Any, axis: int = 1, eps: float = 0.0) -> tuple[Any, Any]:
+    """(Y, rrms). X has rank 2 or more; gamma and beta need only the right element count."""
+    _, cols, axes = _split(X, axis)
+    arrays = {"x": X, "weight": _reshaped("gamma", gamma, cols), "bias": _reshaped("beta", beta, cols)}
+    found = _arrays.run(checked_options(axis=axes, eps=eps), arrays, ("y", "rstd"), _LABELS)
+    return found["y"], found["rstd"]
+
+
+def rms_norm_gradient(dY: Any, X: Any, gamma: Any, rrms: Any, axis: int = 1) -> tuple[Any, Any, Any]:
+    """(dX, dgamma, dbeta). The last two have gamma's shape and dtype."""
+    rows, cols, axes = _split(X, axis)
+    kind_of("dY", dY)
+    weight = _reshaped("gamma", gamma, cols)
+    # Backward reads only a bias's shape and dtype, so gamma stands in for beta.
+    arrays = {"x": X, "dy": dY, "rstd": _reshaped("rrms", rrms, rows), "weight": weight, "bias": weight}
+    found = _arrays.run(checked_options(axis=axes), arrays, ("dx", "dweight", "dbias"), _LABELS)
+    shape = _shape("gamma", gamma)
+    return found["dx"], found["dweight"].reshape(shape), found["dbias"].reshape(shape)
+
+
+def _shape(label: str, array: Any) -> tuple[int, ...]:
+    return np.shape(array) if kind_of(label, array) is NUMPY else tuple(array.shape)
+
+
+def _split(X: Any, axis: int) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    shape, axes = _shape("X", X), integers("axis", axis)
+    if len(shape) < 2:
+        raise ValueError(f"X has shape {shape}; it must have rank 2 or more")
+    if len(axes) != 1 or not -len(shape) <= axes[0] < len(shape):
+        raise ValueError(f"axis is {axis}; X of shape {shape} needs one int from {-len(shape)} to {len(shape) - 1}")
+    first = axes[0] % len(shape)
+    return shape[:first], shape[first:], tuple(range(first, len(shape)))
+
+
+def _reshaped(label: str, array: Any, shape: tuple[int, ...]) -> Any:
+    found = _shape(label, array)
+    if math.prod(found) != math.prod(shape):
+        raise ValueError(f"{label} has shape {found}; X needs {math.prod(shape)} elements, as in {shape}")
+    if found == shape:
+        return array
+    return np.reshape(array, shape) if kind_of(label, array) is NUMPY else array.reshape(shape)

@@ -1,0 +1,45 @@
+"""Comparing a result with the reference, in units in the last place."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ._dtypes import FLOATS, FP8_LARGEST
+from ._kinds import to_numpy
+
+__all__ = ["assert_close"]
+
+
+def assert_close(actual: Any, exact: Any, *, ulps: float = 1.0, atol: Any = 0.0) -> None:
+    """Assert |actual - exact| <= ulps · (the spacing of actual's dtype at exact) + atol, for every element.
+
+    Any array kind will do. `atol` may be an array, for sums that cancel. NaN always fails; an infinity passes only
+    where `exact` rounds to it.
+    """
+    found = to_numpy("actual", actual)
+    wanted = to_numpy("exact", exact).astype(np.float64)
+    if found.dtype.name not in (*FLOATS, *FP8_LARGEST):
+        raise TypeError(f"actual has dtype {found.dtype}; it must be a floating dtype")
+    if found.shape != wanted.shape:
+        raise AssertionError(f"actual has shape {found.shape}; exact has shape {wanted.shape}")
+
+    with np.errstate(all="ignore"):
+        unit = _spacing(wanted, found.dtype)
+        error = np.abs(found.astype(np.float64) - wanted)
+        close = error <= ulps * unit + to_numpy("atol", atol).astype(np.float64)
+        close = np.where(np.isfinite(error), close, found == wanted.astype(found.dtype))
+        if not close.all():
+            distance = np.where(close, -1, np.where(np.isfinite(error), error / unit, np.inf))
+            worst = tuple(map(int, np.unravel_index(np.argmax(distance), found.shape)))
+            raise AssertionError(
+                f"{close.size - np.count_nonzero(close)} of {close.size} elements are off by more than {ulps} ulps of "
+                f"{found.dtype} plus atol; the worst, at {worst}, is {float(found[worst])!r} where exact is "
+                f"{float(wanted[worst])!r} ({distance[worst]:.3g} ulps)"
+            )
+
+
+def _spacing(values: Any, dtype: Any) -> Any:
+    info = ml_dtypes.finfo(dtype)
+    exponent = np.frexp(np.maximum(np.abs(values), float(info.smallest_normal)))[1]
+    return np.ldexp(1.0, exponent - 1 - info.nmant)

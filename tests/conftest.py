@@ -1,0 +1,72 @@
+import collections
+import os
+
+import pytest
+
+from .backends import Backend, has_gpu, installed
+
+# JAX would otherwise take most of the GPU's memory in every worker.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def _on(*names):
+    return [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in names]
+
+
+KERNELS = ("emulator", "emulator-staged", "gpu", "gpu-staged", "gpu-sm75")
+
+
+@pytest.fixture(params=_on("numpy", *KERNELS))
+def backend(request):
+    with Backend(request.param) as backend:
+        yield backend
+
+
+@pytest.fixture(params=_on("emulator", "emulator-sm75", "gpu", "gpu-sm75"))
+def fused(request):
+    with Backend(request.param) as backend:
+        yield backend
+
+
+@pytest.fixture(params=_on("numpy", "gpu"))
+def native(request):
+    """For tests of the Python around the kernels."""
+    with Backend(request.param) as backend:
+        yield backend
+
+
+@pytest.fixture(params=_on("formula", "emulator", "gpu"))
+def device(request):
+    """A torch device. CPU tensors take the torch formula, unless the emulator is there to run kernels on them."""
+    import torch
+
+    torch.manual_seed(0)
+    with installed(request.param):
+        yield "cuda" if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture(params=_on("emulator", "gpu"))
+def kernel_device(request):
+    import torch
+
+    torch.manual_seed(0)
+    with installed(request.param):
+        yield "cuda" if request.param == "gpu" else "cpu"
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = {"download"} if "download" not in config.option.markexpr else set()
+    left_out |= set() if has_gpu() else {"gpu"}
+    dropped = [item for item in items if any(map(item.get_closest_marker, left_out))]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if not any(map(item.get_closest_marker, left_out))]
+
+
+def pytest_terminal_summary(terminalreporter):
+    ran = collections.Counter()
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        on_emulator = "emulator" in report.nodeid
+        ran["GPU" if "gpu" in report.keywords else "CPU emulator" if on_emulator else "NumPy and host only"] += 1
+    counts = ", ".join(f"{place}: {ran[place]}" for place in ("NumPy and host only", "CPU emulator", "GPU"))
+    terminalreporter.write_line(f"Tests that ran. {counts}" + ("" if has_gpu() else " (there is no GPU here)"))

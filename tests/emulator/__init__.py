@@ -1,0 +1,78 @@
+"""A device that compiles the real kernel source with g++ and runs it on host memory."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import struct
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+from cupy_rmsnorm import _source
+
+HERE = Path(__file__).parent
+CACHE = HERE.parent.parent / "build" / "emulator"
+FLAGS = ("-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-pipe", "-w")
+_one_at_a_time = threading.Lock()
+
+
+def _build(text, *flags):
+    library = CACHE / f"{hashlib.sha256(repr((text, FLAGS, flags)).encode()).hexdigest()[:32]}.so"
+    if not library.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            command = ["g++", *FLAGS, *flags, "-x", "c++", "-", "-o", f"{folder}/built.so"]
+            environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+            done = subprocess.run(command, input=text, text=True, capture_output=True, env=environment)
+            if done.returncode:
+                raise RuntimeError(done.stderr[:4000])
+            os.replace(f"{folder}/built.so", library)
+    return str(library)
+
+
+@functools.cache
+def _launcher():
+    text = (HERE / "scheduler.cpp").read_text().replace('#include "scheduler.h"', (HERE / "scheduler.h").read_text())
+    launch = ctypes.CDLL(_build(text, "-O2"), ctypes.RTLD_GLOBAL).emulate_launch
+    launch.restype = ctypes.c_char_p
+    return launch
+
+
+@functools.cache
+def _entry(variant, flags, edits):
+    replacements = {name: (HERE / name).read_text() for name in ("intrinsics.cuh", "scheduler.h")}
+    for name, old, new in edits:
+        text = (_source.KERNELS / name).read_text()
+        assert old in text, f"{name} no longer has {old!r}"
+        replacements[name] = text.replace(old, new)
+    _launcher()
+    return getattr(ctypes.CDLL(_build(_source.source(variant, replacements), *flags)), variant.entry)
+
+
+class Emulator:
+    """`seed` shuffles the order of a block's threads. `edits` are (file, old, new) changes to the kernel source."""
+
+    def __init__(self, limits, seed=0, sanitize=False, edits=()):
+        self.limits, self.seed, self.edits = limits, seed, edits
+        # Fibers switch stacks behind the sanitizer's back, so it checks the heap alone.
+        sanitizer = ("-fsanitize=address", "--param=asan-stack=0") if sanitize else ()
+        # Without symbolic binding, the variants' inline functions would stand in for each other.
+        self.flags = ("-Og", "-nostdlib", "-fno-gnu-unique", "-fno-semantic-interposition", "-Wl,-Bsymbolic", *sanitizer)
+        self.launched = []
+
+    def load(self, plan):
+        entries = [_entry(launch.variant, self.flags, self.edits) for launch in plan.launches]
+
+        def run(addresses, stream):
+            for launch, entry in zip(plan.launches, entries, strict=True):
+                arguments = struct.pack(f"={plan.slots}Q", *addresses) + launch.arguments
+                cluster = dict(launch.variant.macros)["CLUSTER"]
+                with _one_at_a_time:
+                    fault = _launcher()(entry, arguments, launch.blocks, launch.threads, cluster, self.seed)
+                self.launched.append(launch.variant.kernel)
+                if fault:
+                    raise RuntimeError(f"{launch.variant.kernel}: {fault.decode()}")
+
+        return run
