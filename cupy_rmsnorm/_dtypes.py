@@ -19,7 +19,7 @@ def dtype_name(dtype: Any) -> str:
     """The name of a NumPy, CuPy, JAX or torch dtype. Raises TypeError for anything else."""
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
-    return np.dtype(dtype).name
+    return str(np.dtype(dtype).name)
 
 
 def accumulator(name: str) -> str:

@@ -73,7 +73,9 @@ class _Formula:
         problem, found, values = self.problem, {}, self.given["x"]
         if "residual" in self.given:
             wide = promoted(promoted(problem["x"].dtype, problem["residual"].dtype), problem.accumulator)
-            values = found["total"] = _rounded(_rounded(values + self.given["residual"], wide), problem.normalised_dtype)
+            values = found["total"] = _rounded(
+                _rounded(values + self.given["residual"], wide), problem.normalised_dtype
+            )
         values = values * self.before
         if self.options.centered:
             unit = self.unit(values)

@@ -79,7 +79,9 @@ class Gpu:
                 config = _driver.launch_config(launch.blocks, launch.threads, 0, attribute)
                 arguments = ctypes.create_string_buffer(bytes(8 * plan.slots) + launch.arguments)
                 parameters = (c_void_p * 1)(ctypes.addressof(arguments))
-                steps.append((config, arguments, (byref(config), c_void_p.from_param(function.value), byref(parameters), None)))
+                steps.append(
+                    (config, arguments, (byref(config), c_void_p.from_param(function.value), byref(parameters), None))
+                )
             return steps
 
         def run(addresses: Sequence[int], stream: int) -> None:

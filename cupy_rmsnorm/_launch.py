@@ -42,13 +42,20 @@ class Launch(NamedTuple):
     arguments: bytes  # what follows the addresses
 
 
+def macros(gpu: GpuLimits, cluster: int = 1) -> tuple[tuple[str, int], ...]:
+    """What kernels_cu/intrinsics.cuh needs."""
+    return ("ARCH", gpu.arch), ("CLUSTER", cluster), ("DEPENDENT_LAUNCH", int(gpu.dependent_launch))
+
+
 def launch_of(step: Step, problem: Problem, gpu: GpuLimits, slots: int) -> Launch:
     if step.blocks > MAX_BLOCKS:
-        raise ValueError(f"x has shape {problem['x'].shape}, which takes {step.blocks} blocks; the limit is {MAX_BLOCKS}")
+        raise ValueError(
+            f"x has shape {problem['x'].shape}, which takes {step.blocks} blocks; the limit is {MAX_BLOCKS}"
+        )
     tile = next(iter(step.tiles.values()))
     variant = Variant(
         step.kernel,
-        macros=(("ARCH", gpu.arch), ("CLUSTER", tile.cluster), ("DEPENDENT_LAUNCH", int(gpu.dependent_launch))),
+        macros=macros(gpu, tile.cluster),
         bindings=tuple(Binding(name, a.slot, a.placement.dtype, a.access) for name, a in step.arrays.items()),
         types=tuple(_types(step, problem).items()),
         constants=tuple(_constants(step, problem, tile, slots).items()),
@@ -58,7 +65,9 @@ def launch_of(step: Step, problem: Problem, gpu: GpuLimits, slots: int) -> Launc
 
 def _types(step: Step, problem: Problem) -> dict[str, str]:
     layout, options, acc = step.layout, problem.options, problem.accumulator
-    xhat, product = rounding_steps(options.rounding, problem.normalised_dtype, problem.dtype("weight"), problem.out_dtype)
+    xhat, product = rounding_steps(
+        options.rounding, problem.normalised_dtype, problem.dtype("weight"), problem.out_dtype
+    )
     if product == problem.out_dtype and not ("bias" in problem or options.gates_after):
         product = None  # storing y rounds it the same way
     types = {

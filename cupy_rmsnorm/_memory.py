@@ -51,8 +51,9 @@ class OverlapCheck:
 
     def _check_exactly(self, i: int, j: int, addresses: Sequence[int]) -> None:
         """Slices of one buffer, such as q and k of a packed qkv, interleave without overlapping."""
+        a, b = (view_at(addresses[k], self._given[k][1]) for k in (i, j))
         try:
-            if not np.shares_memory(*(view_at(addresses[k], self._given[k][1]) for k in (i, j)), max_work=100_000):
+            if not np.shares_memory(a, b, max_work=100_000):  # type: ignore[arg-type]
                 return
         except np.exceptions.TooHardError:
             pass

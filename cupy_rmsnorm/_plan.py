@@ -88,7 +88,7 @@ class _Planner:
 
     def backward(self) -> None:
         layout = self.layout
-        gradients = {name: self.arrays[name] for name in ("dweight", "dbias") if name in self.arrays}
+        gradients: Arrays = {name: self.arrays[name] for name in ("dweight", "dbias") if name in self.arrays}
         # A parameter that all groups share needs their sums added, even from a single walker.
         whole = all(math.prod(self.problem[name].shape) == layout.groups * layout.cols for name in gradients)
         writes_rows = len(gradients) < len(self.problem.results)
@@ -124,7 +124,9 @@ class _Planner:
         deals = ceil_div(layout.rows, tile.rows) * writes_rows
         tiles, blocks = {"RowTile": tile, "ColumnTile": column_tile}, (strips + deals) * layout.groups
         early_blocks = self.tiler.early_blocks(tile) * 4  # it runs on inputs that fit in L2
-        self.steps.append(Step("short_backward", blocks, tiles, self.arrays, layout, deals, strips, "none", early_blocks))
+        self.steps.append(
+            Step("short_backward", blocks, tiles, self.arrays, layout, deals, strips, "none", early_blocks)
+        )
 
     def total_rows(self, arrays: Arrays, spans: int, stage: str) -> None:
         layout = dataclasses.replace(self.layout, rows=self.layout.rows * self.layout.groups, groups=1)

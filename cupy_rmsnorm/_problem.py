@@ -190,7 +190,7 @@ class _Checker:
             self._need_dtype(name, [needed.dtype], f" ({option} chooses another)" if option else "")
         reach = 1
         for stride, size in sorted((abs(s), n) for n, s in zip(*spec[:2], strict=True) if n != 1):
-            if stride < reach and math.prod(spec.shape):
+            if stride < reach and 0 not in spec.shape:
                 raise ValueError(f"{self.label(name)} has strides {spec.strides}, so its elements may share memory")
             reach += stride * (size - 1)
 

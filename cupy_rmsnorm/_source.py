@@ -60,9 +60,11 @@ def _read(name: str) -> str:
 
 def _declarations(variant: Variant) -> str:
     def literal(value: object) -> str:
-        return str(value).lower() if isinstance(value, bool) else f"{value}f" if isinstance(value, float) else str(value)
+        return (
+            str(value).lower() if isinstance(value, bool) else f"{value}f" if isinstance(value, float) else str(value)
+        )
 
-    operands = dict.fromkeys((*OPERANDS, *SCRATCH), "Absent")
+    operands = dict.fromkeys((*OPERANDS, *SCRATCH) if variant.bindings else (), "Absent")
     for name, slot, dtype, access in variant.bindings:
         operands[name] = f"Operand<{slot}, {dtype}, Access::k{access.title()}>"
     types = [*((name.title().replace("_", ""), value) for name, value in operands.items()), *variant.types]

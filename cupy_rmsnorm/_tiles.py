@@ -93,11 +93,18 @@ class Tiler:
         options, held = self.problem.options, tile.elements * tile.vectors
         data = held * (self._resident + copies * self._streamed) // 4
         if self.problem.backward:
-            working = 40 + 24 * bool(options.activation) + 16 * options.from_output + 8 * (len(self.layout.row_shape) > 1)
+            working = (
+                40 + 24 * bool(options.activation) + 16 * options.from_output + 8 * (len(self.layout.row_shape) > 1)
+            )
         else:
             working = 24 + 8 * (bool(options.activation) or options.centered)
             data = max(data, held * 5 // 4 if held > 16 else 16)  # what unpacking and packing take
-        return data + working * self._wide // 4 + self._shifted * (16 if self.problem.backward or held > 16 else 0) + 32 * (len(self.layout.col_shape) > 1)
+        return (
+            data
+            + working * self._wide // 4
+            + self._shifted * (16 if self.problem.backward or held > 16 else 0)
+            + 32 * (len(self.layout.col_shape) > 1)
+        )
 
     def _fill_sm(self, tile: Tile, registers: int) -> Tile | None:
         """As many blocks as fit an SM, or None if not even one does."""

@@ -16,7 +16,8 @@ from ._operands import OPERANDS, Role, dense
 from ._options import Options
 from ._problem import describe
 
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def _evaluate(

@@ -1,5 +1,6 @@
 // The arithmetic on a vector of elements, with all its options, for both paths and both directions.
 #include "fragment.cuh"
+#include "sigmoid.cuh"
 
 constexpr bool kGated = kActivation != Activation::kNone;
 constexpr bool kGateBefore = kGated && kGateFirst, kGateAfter = kGated && !kGateFirst;
@@ -18,12 +19,7 @@ template <class V> struct Gating {
   V value, slope;
 
   DEVICE explicit Gating(const V& gate) {
-    // The quick exponential's error grows with the gate, to 2^-17. A 16-bit result cannot show that.
-    const V sigmoid = V::each([&](int i) {
-      const Acc z = gate.at[i];
-      const Acc e = kNarrowResults ? rough_exp2(multiply(z, Acc(-1.4426950408889634))) : exponential(multiply(z, Acc(-1)));
-      return rough_reciprocal(add(Acc(1), e));
-    });
+    const V sigmoid = V::each([&](int i) { return ::sigmoid<kNarrowResults>(gate.at[i]); });
     value = kActivation == Activation::kSilu ? gate * sigmoid : sigmoid;
     const V falling = value * (V(1) - sigmoid);
     slope = kActivation == Activation::kSilu ? sigmoid + falling : falling;

@@ -58,6 +58,12 @@ template <int kMantissaBits> DEVICE u32 float8_pair(float low, float high) {
 }
 #endif
 
+// The FP8 scale that maps the magnitude `largest` to `limit`. It and its inverse are finite.
+DEVICE float fp8_scale(float largest, float limit) {
+  const float scale = multiply(smaller(largest, kLargestFloat), 1 / limit);
+  return bits_of(largest) == 0 ? 1.f : larger(scale, kSmallestNormalFloat);
+}
+
 // N values of float or double. A scalar converts to N copies of itself.
 template <class T, int N> struct Vector {
   T at[N];
@@ -86,9 +92,18 @@ template <class T, int N> struct Vector {
 
 // N elements of format F as they lie in memory. It moves in pieces of up to 16 bytes.
 template <class F, int N> struct Packet {
-  static constexpr int kBytes = N * sizeof(F), kWords = kBytes / 4;
+  static constexpr int kBytes = N * sizeof(F), kWords = (kBytes + 3) / 4;
   static constexpr int kPieceBytes = kBytes < 16 ? kBytes : 16, kPieceWords = kPieceBytes / 4;
-  alignas(kPieceBytes) u32 words[kWords];
+  u32 words[kWords];
+
+  DEVICE static Packet load(const char* aligned) {
+    Packet packet;
+    UNROLL for (int b = 0; b < kBytes; b += kPieceBytes) load_global<kPieceBytes>(packet.words + b / 4, aligned + b);
+    return packet;
+  }
+  DEVICE void store(char* aligned) const {
+    UNROLL for (int b = 0; b < kBytes; b += kPieceBytes) store_global<kPieceBytes>(aligned + b, words + b / 4);
+  }
 
   template <class T> DEVICE Vector<T, N> unpack() const {
     return Vector<T, N>::each([&](int i) {
@@ -100,7 +115,7 @@ template <class F, int N> struct Packet {
   }
 
   template <class T> DEVICE static Packet pack(const Vector<T, N>& values) {
-    const auto single = [&](int i) { return convert<float>(values.at[i]); };
+    const auto single = [&](int i) { return convert<float>(values.at[i % N]); };
     Packet packet;
     UNROLL for (int w = 0; w < kWords; w++) {
       u32& word = packet.words[w];

@@ -59,9 +59,7 @@ template <class Op, class T> struct Fragment {
   // Every lane of the warp must call this. `start` is the address of the row's first column.
   DEVICE static void store(const Args& args, const T& tile, char* start, bool live, int k, const Bits& packet) {
     if constexpr (Op::kAccess == Access::kAligned) {
-      if (live && tile.holds(k))
-        UNROLL for (int b = 0; b < Bits::kBytes; b += kPiece)
-          store_global<kPiece>(adjacent(tile, start, k) + b, packet.words + b / 4);
+      if (live && tile.holds(k)) packet.store(adjacent(tile, start, k));
     } else if constexpr (Op::kAccess == Access::kShifted) {
       store_shifted(tile, adjacent(tile, start, k), live, k, packet);
     } else if constexpr (Op::kAccess == Access::kStrided) {

@@ -82,13 +82,11 @@ struct Row {
 
   // For operands with a few values a row, such as rstd.
   template <class Op> DEVICE auto read(const Args& args, i64 col = 0) const {
-    Packet<typename Op::Format, 1> packet{};
-    if (Op::kPresent && live) load_global<sizeof packet>(packet.words, element<Op>(args, col));
-    return packet.template unpack<typename Op::Format>().at[0];
+    using Bits = Packet<typename Op::Format, 1>;
+    return (Op::kPresent && live ? Bits::load(element<Op>(args, col)) : Bits{}).template unpack<typename Op::Format>().at[0];
   }
   template <class Op, class T> DEVICE void write(const Args& args, T value, i64 col = 0) const {
-    const auto packet = Packet<typename Op::Format, 1>::pack(Vector<T, 1>(value));
-    if (Op::kPresent && live) store_global<sizeof packet>(element<Op>(args, col), packet.words);
+    if (Op::kPresent && live) Packet<typename Op::Format, 1>::pack(Vector<T, 1>(value)).store(element<Op>(args, col));
   }
 
  private:

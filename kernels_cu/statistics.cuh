@@ -43,8 +43,4 @@ template <class SumAt> DEVICE Acc rstd_from(const Args& args, SumAt sum_at) {
   return multiply(inverse_sqrt(multiply_add(sum_at(scale), args.inverse_cols, eps)), scale);
 }
 
-// The FP8 scale that maps `largest` to the format's largest value. It and its inverse are finite.
-DEVICE float fp8_scale(Acc largest) {
-  const float size = smaller(convert<float>(largest), kLargestFloat);
-  return largest == 0 ? 1.f : larger(multiply(size, float(1.0 / (kFp8Largest ? kFp8Largest : 1))), kSmallestNormalFloat);
-}
+DEVICE float fp8_scale(Acc largest) { return fp8_scale(convert<float>(largest), kFp8Largest); }

@@ -55,7 +55,9 @@ def installed(name, **emulator_options):
             stack.enter_context(mock.patch.dict(_runtime.devices, {_runtime.HOST: device}))
         elif place == "gpu":
             device = _runtime.device(0)
-            stack.enter_context(mock.patch.object(device, "limits", dataclasses.replace(device.limits, **LIMITS[limits])))
+            stack.enter_context(
+                mock.patch.object(device, "limits", dataclasses.replace(device.limits, **LIMITS[limits]))
+            )
         yield device
 
 

@@ -34,4 +34,6 @@ def compile_variant(variant, arch):
     def figure(pattern):
         return max(map(int, re.findall(pattern, log)), default=0)
 
-    return Compiled(figure(r"Used (\d+) registers"), figure(r"(\d+) bytes spill stores"), figure(r"(\d+) bytes smem"), ptx)
+    return Compiled(
+        figure(r"Used (\d+) registers"), figure(r"(\d+) bytes spill stores"), figure(r"(\d+) bytes smem"), ptx
+    )

@@ -39,7 +39,9 @@ class Case:
             dtype = self.dtype if dtype == "same" else dtype
             return dtype and np.asarray(random.normal(size=shape) * scale).astype(numpy_dtype(dtype))
 
-        sizes = self.parameter_shape or tuple(self.shape[axis] for axis in sorted(a % len(self.shape) for a in self.axis))
+        sizes = self.parameter_shape or tuple(
+            self.shape[axis] for axis in sorted(a % len(self.shape) for a in self.axis)
+        )
         arrays = {"x": draw(self.shape, "same", self.magnitude)}
         arrays |= {"weight": draw(sizes, self.weight), "bias": draw(sizes, self.bias)}
         arrays["dy"] = draw(self.shape, self.options.get("out_dtype", "same"))
@@ -56,7 +58,9 @@ def run(module, operation, arrays, **options):
     x, dy, parameters = arrays["x"], arrays["dy"], (arrays.get("weight"), arrays.get("bias"))
     if operation.startswith("gate"):
         options["gate_first"] = operation == "gate_before"
-    later = {name: value for name, value in options.items() if name not in ("eps", "out_dtype", "residual_dtype", "out")}
+    later = {
+        name: value for name, value in options.items() if name not in ("eps", "out_dtype", "residual_dtype", "out")
+    }
     found = {}
     if operation == "plain":
         found["y"], found["rstd"] = module.rms_norm_forward(x, *parameters, **options)
@@ -77,7 +81,9 @@ def run(module, operation, arrays, **options):
 
 def compute(backend, case, arrays=None):
     arrays = case.arrays() if arrays is None else arrays
-    placed = {name: backend.put(a, case.layouts.get(name, case.layouts.get("all", "dense"))) for name, a in arrays.items()}
+    placed = {
+        name: backend.put(a, case.layouts.get(name, case.layouts.get("all", "dense"))) for name, a in arrays.items()
+    }
     options = {"axis": case.axis, **case.options}
     if "out" in case.layouts:
         options["out"] = backend.put(np.full_like(arrays["dy"], np.nan), case.layouts["out"])
@@ -117,7 +123,10 @@ def _bounds(exact, operation, arrays, options):
     source = exact.get("total", arrays["x"])
     accumulator = np.finfo(np.float64 if source.dtype == np.float64 else np.float32)
     # In float64 the reference errs as much as we do.
-    u, tiny = float(accumulator.eps) * (1.0 if source.dtype == np.float64 else 0.5), float(accumulator.smallest_subnormal)
+    u, tiny = (
+        float(accumulator.eps) * (1.0 if source.dtype == np.float64 else 0.5),
+        float(accumulator.smallest_subnormal),
+    )
     axes = tuple(sorted(axis % source.ndim for axis in np.atleast_1d(options.get("axis", -1))))
     cols = math.prod(source.shape[axis] for axis in axes)
     tree = (math.log2(max(cols, 1)) + 6) * u  # four terms in turn, a binary tree, and the scaling by 1 / cols
@@ -136,7 +145,9 @@ def _bounds(exact, operation, arrays, options):
         """How far apart two roundings of `values` can be, and the rounded values."""
         if dtype is None:
             return error, values
-        low, high, rounded = (v.astype(numpy_dtype(dtype)).astype(float) for v in (values - error, values + error, values))
+        low, high, rounded = (
+            v.astype(numpy_dtype(dtype)).astype(float) for v in (values - error, values + error, values)
+        )
         return high - low + (error if numpy_dtype(dtype).itemsize >= accumulator.dtype.itemsize else 0), rounded
 
     before = after = 1.0
@@ -184,7 +195,9 @@ def _bounds(exact, operation, arrays, options):
         dgate = np.abs(wide("dy")) * (affine_error * slope + affine * slope_error)
 
     def down_rows(name, terms, errors):
-        summed = tuple(axis for axis, n in enumerate(np.broadcast_to(wide(name), _padded(wide(name), terms)).shape) if n == 1)
+        summed = tuple(
+            axis for axis, n in enumerate(np.broadcast_to(wide(name), _padded(wide(name), terms)).shape) if n == 1
+        )
         count = math.prod(terms.shape[axis] for axis in summed)
         depth = min(count, count / 8 + 64)  # at least eight walkers share a long sum
         return np.sum(errors + (depth + 2) * u * terms + tiny, summed)

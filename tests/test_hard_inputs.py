@@ -114,7 +114,9 @@ def test_the_residual_gets_both_gradients(backend):
 
 
 def test_a_large_mean_does_not_cancel_the_variance(backend):
-    assert backend.get(cupy_rmsnorm.layer_norm(backend.put(40000 + A)))[0].tolist() == near([-1.3416, -0.4472, 0.4472, 1.3416])
+    assert backend.get(cupy_rmsnorm.layer_norm(backend.put(40000 + A)))[0].tolist() == near(
+        [-1.3416, -0.4472, 0.4472, 1.3416]
+    )
 
 
 def test_padding_lanes_do_not_count_towards_the_variance(backend):

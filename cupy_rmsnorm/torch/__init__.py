@@ -1,6 +1,35 @@
 """The PyTorch adapter: functions with autograd, modules, and patching of loaded models."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import apex
 from ._functions import add_rms_norm, gated_rms_norm, layer_norm, rms_norm, rms_norm_fp8
 from ._modules import LayerNorm, RMSNorm
+from ._patch import PatchReport, patch, unpatch
 
-__all__ = ["LayerNorm", "RMSNorm", "add_rms_norm", "gated_rms_norm", "layer_norm", "rms_norm", "rms_norm_fp8"]
+if TYPE_CHECKING:
+    from ._mlp import LayerNormMLP, fp8_autocast
+
+__all__ = [
+    "LayerNorm",
+    "LayerNormMLP",
+    "PatchReport",
+    "RMSNorm",
+    "add_rms_norm",
+    "apex",
+    "fp8_autocast",
+    "gated_rms_norm",
+    "layer_norm",
+    "patch",
+    "rms_norm",
+    "rms_norm_fp8",
+    "unpatch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The MLP block is loaded only when it is asked for."""
+    if name in ("LayerNormMLP", "fp8_autocast"):
+        return getattr(importlib.import_module("._mlp", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -67,11 +67,15 @@ class Tape(NamedTuple):
         if "rstd" in incoming and self.settings.memory_efficient:  # only a second derivative comes this way
             formula = Formula(self.settings, tensors)
             xhat, rstd = formula.saved_xhat()
-            through_rstd = xhat * (formula.by_row(incoming["rstd"]) * rstd * rstd / -xhat.shape[rstd.ndim - self.settings.dims :].numel())
+            through_rstd = xhat * (
+                formula.by_row(incoming["rstd"]) * rstd * rstd / -xhat.shape[rstd.ndim - self.settings.dims :].numel()
+            )
             dtotal = through_rstd if dtotal is None else dtotal + through_rstd
         found: dict[str | None, Tensor] = {}
         if "y" in incoming:
-            found.update(_gradients(Request(self.settings, tensors | present(("dy", "dtotal"), (incoming["y"], dtotal)), wanted)))
+            found.update(
+                _gradients(Request(self.settings, tensors | present(("dy", "dtotal"), (incoming["y"], dtotal)), wanted))
+            )
         elif dtotal is not None:
             found.update(dx=dtotal.to(self.x_dtype), dresidual=dtotal.to(self.residual_dtype or self.x_dtype))
         return [found.get(name) for name in self.gradient_names(needs)]
@@ -160,9 +164,13 @@ def _tangents(tape: Tape, saved: dict[str, Tensor], given: Tensors) -> dict[str,
         dvalues = dvalues * formula.activation + formula.widened("x") * formula.slope * tangent["gate"]
     # xhat's Jacobian is symmetric, so the backward kernel applies it.
     bare = Settings(tape.settings.dims, tape.settings.eps, centered=tape.settings.centered)
-    statistics = {name: saved[name] for name in ("rstd", "mean") if name in saved}
+    statistics: Tensors = {name: saved[name] for name in ("rstd", "mean") if name in saved}
     dxhat = _apply(Backward, Request(bare, {"dy": dvalues, "x": formula.values(), **statistics}, Wanted(("dx",))))["dx"]
-    dy = formula.scaled(dxhat) + formula.rounded(xhat, formula.xhat_dtype) * tangent.get("weight", 0) + tangent.get("bias", 0)
+    dy = (
+        formula.scaled(dxhat)
+        + formula.rounded(xhat, formula.xhat_dtype) * tangent.get("weight", 0)
+        + tangent.get("bias", 0)
+    )
     if formula.gate_after:
         dy = dy * formula.activation + formula.affine(xhat) * formula.slope * tangent["gate"]
     return found | {"y": dy.to(formula.out_dtype)}

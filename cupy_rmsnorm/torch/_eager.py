@@ -1,5 +1,6 @@
 """Eager calls on plain tensors, where host time matters: one guard, the allocations and the launch."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -63,10 +64,10 @@ class EagerCall:
         self.kernels = KernelCall(settings, tensors, Wanted(results))
         operands = (*tensors, *self.kernels.fresh)
         public = [name for name in results if name not in ("rstd", "mean")]
-        self.run: Callable[[Sequence[Tensor]], Any]
+        self.run: Callable[..., Any]
         if not trains:
             pick, launch = operator.itemgetter(*map(operands.index, public)), self.kernels.run
-            self.run = lambda tensors: pick(launch(tensors))
+            self.run = lambda *tensors: pick(launch(tensors))
             return
         self.tape = Tape.of(settings, tensors)
         self.backwards: list[Any] = []
@@ -74,12 +75,9 @@ class EagerCall:
         # Backward then multiplies by the saved rstd, so a second derivative must flow through it.
         returned = [*public, "rstd"] if settings.memory_efficient else public
         self.pick_returned, self.has_several = operator.itemgetter(*map(operands.index, returned)), len(returned) > 1
-        self.run = self._train_hiding_rstd if settings.memory_efficient else self._train
+        self.run = self._train_hiding_rstd if settings.memory_efficient else functools.partial(_apply, self)
 
-    def _train(self, tensors: Sequence[Tensor]) -> Any:
-        return _apply(self, *tensors)
-
-    def _train_hiding_rstd(self, tensors: Sequence[Tensor]) -> Any:
+    def _train_hiding_rstd(self, *tensors: Tensor) -> Any:
         *results, _ = _apply(self, *tensors)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -116,7 +114,9 @@ class CupyNorm(torch.autograd.Function):
             # Saved tensors are checked too: hooks, and assigning to .data, can change their layout.
             tensors = gradients + saved
             if call.has_several:
-                is_usual = gradients[0] is not None and (gradients[-1] is None or not call.tape.settings.memory_efficient)
+                is_usual = gradients[0] is not None and (
+                    gradients[-1] is None or not call.tape.settings.memory_efficient
+                )
                 tensors = tuple(tensor for tensor in tensors if tensor is not None and is_usual)
             kind = (len(tensors), ctx.needs_input_grad)
             for guard, run, pick, known_kind in call.backwards:
@@ -129,3 +129,5 @@ class CupyNorm(torch.autograd.Function):
 
 # Function.apply is a Python wrapper that checks for torch.func, which the guard has already done.
 _apply = super(torch.autograd.Function, CupyNorm).apply  # type: ignore[misc]
+# The engine would otherwise reach backward through a Python wrapper that only looks it up.
+CupyNorm._backward_cls.apply = CupyNorm.backward

@@ -112,7 +112,9 @@ class Formula:
 
     def quantized(self, y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         limit, block_size, info = torch.finfo(dtype).max, self.settings.block_size, torch.finfo(torch.float32)
-        blocks, dims = (y.unflatten(-1, (y.shape[-1] // block_size, block_size)), (-1,)) if block_size else (y, self.dims)
+        blocks, dims = (
+            (y.unflatten(-1, (y.shape[-1] // block_size, block_size)), (-1,)) if block_size else (y, self.dims)
+        )
         if "scale" in self.tensors:
             scale = self.tensors["scale"].reshape(())
         else:
@@ -131,7 +133,9 @@ class Formula:
 
         def gradient(name: str) -> Tensor:
             if name == "dx":
-                return (dvalues * self.activation if self.gate_before else dvalues).to(wanted.dx_dtype or self.source.dtype)
+                return (dvalues * self.activation if self.gate_before else dvalues).to(
+                    wanted.dx_dtype or self.source.dtype
+                )
             if name == "dresidual":
                 return dvalues.to(wanted.dresidual_dtype or self.source.dtype)
             if name == "dgate":

@@ -1,6 +1,6 @@
 """The modules. Pickles name them by their public path, cupy_rmsnorm.torch."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,17 +16,18 @@ class _Norm(torch.nn.Module):
     _centered = False
     weight_offset = 0.0
     rounding = "once"
-    out_dtype: torch.dtype | None = None
+    out_dtype = None
     memory_efficient = False
-    normalized_shape: Any
-    eps: Any
-    weight: Any
-    bias: Any
+    if TYPE_CHECKING:  # TorchScript would read these
+        normalized_shape: Any
+        eps: Any
+        weight: Any
+        bias: Any
 
     def _configure(self, **options: Any) -> None:
         eps = 0.0 if self.eps is None else self.eps
         checked_options(eps=eps, **{name: value for name, value in options.items() if name != "memory_efficient"})
-        vars(self).update(options)
+        vars(self).update(options, _centered=self._centered)  # TorchScript sees only the instance
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -36,8 +37,21 @@ class _Norm(torch.nn.Module):
             torch.nn.init.zeros_(self.bias)
 
     def _normalize(self, x: Tensor) -> Tensor:
-        options = (self.eps, self.weight_offset, self.rounding, self.out_dtype, self.memory_efficient, self._centered)
-        y: Tensor = normalize(self.normalized_shape, options, (x, self.weight, self.bias))
+        if torch.jit.is_scripting():
+            y: Tensor = torch.ops.cupy_rmsnorm.norm(
+                x, self.weight, self.bias, None, None, None, len(self.normalized_shape), self.eps,
+                float(self.weight_offset), self.rounding, self.out_dtype, self.memory_efficient, self._centered,
+            )[0]  # fmt: skip
+        else:
+            options = (
+                self.eps,
+                self.weight_offset,
+                self.rounding,
+                self.out_dtype,
+                self.memory_efficient,
+                self._centered,
+            )
+            y = normalize(self.normalized_shape, options, (x, self.weight, self.bias))
         return y
 
     def extra_repr(self) -> str:

@@ -43,7 +43,7 @@ def normalize(normalized_shape: Any, options: tuple[Any, ...], tensors: Sequence
             return _general(normalized_shape, options, tensors, None)
         for guard, run in known:
             if guard(*given):
-                return run(given)
+                return run(*given)
         return _general(normalized_shape, options, tensors, key)
     return _general(normalized_shape, options, tensors, None)
 
@@ -95,7 +95,7 @@ def _general(normalized_shape: Any, options: tuple[Any, ...], operands: Sequence
     if is_direct and key and _kernels.has_kernels(tensors["x"]):
         given, run = list(tensors.values()), EagerCall(settings, tensors, trains).run
         remember(_forwards.get(key) or _forwards.keep(key, []), given, run)
-        return run(given)
+        return run(*given)
     if is_direct and written:
         found = _kernels.compute(settings, tensors, wanted) | written
     else:

@@ -59,7 +59,14 @@ class Emulator:
         # Fibers switch stacks behind the sanitizer's back, so it checks the heap alone.
         sanitizer = ("-fsanitize=address", "--param=asan-stack=0") if sanitize else ()
         # Without symbolic binding, the variants' inline functions would stand in for each other.
-        self.flags = ("-Og", "-nostdlib", "-fno-gnu-unique", "-fno-semantic-interposition", "-Wl,-Bsymbolic", *sanitizer)
+        self.flags = (
+            "-Og",
+            "-nostdlib",
+            "-fno-gnu-unique",
+            "-fno-semantic-interposition",
+            "-Wl,-Bsymbolic",
+            *sanitizer,
+        )
         self.launched = []
 
     def load(self, plan):

@@ -1,0 +1,75 @@
+"""Time cupy_rmsnorm beside the streaming ceiling and whichever peers are installed."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import platform
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from cupy_rmsnorm import _driver
+
+from .sections import SECTIONS
+
+
+def environment() -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "CUDA driver": f"{_driver.version() / 1000:.1f}"}
+    for name in ("cupy_rmsnorm", "torch", "cupy", "triton", "transformers", "cudnn", "quack", "flashinfer"):
+        with contextlib.suppress(ImportError):
+            versions[name] = importlib.import_module(name).__version__
+    with contextlib.suppress(ImportError):
+        versions["liger"] = importlib.import_module("importlib.metadata").version("liger_kernel")
+    with contextlib.suppress(ImportError):
+        versions["cuDNN library"] = importlib.import_module("cudnn").backend_version_string()
+    return {"gpu": torch.cuda.get_device_name(), "versions": versions}
+
+
+def measure(names: list[str], pattern: str, path: Path) -> dict[str, Any]:
+    jobs = [(section, name) for section in names for name in SECTIONS[section].jobs if re.search(pattern, name)]
+    if not jobs:
+        sys.exit(f"--only {pattern!r} matches no row of {', '.join(names)}")
+    results: dict[str, Any] = {"environment": environment(), "sections": {}}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    with torch.cuda.stream(torch.cuda.Stream()), tqdm(jobs, unit="row") as progress:
+        for section, name in progress:
+            progress.set_description(f"{section}: {name}")
+            results["sections"].setdefault(section, []).append({"name": name, **SECTIONS[section].jobs[name]()})
+            path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    return results
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a bar is missed")
+    parser.add_argument("--only", default="", metavar="REGEX", help="measure only the rows whose names match")
+    parser.add_argument("--out", type=Path, default=Path("build/bench.json"), help="where the results go (%(default)s)")
+    parser.add_argument("--load", type=Path, metavar="JSON", help="show and check earlier results; needs no GPU")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no section is named {', '.join(sorted(unknown))}; there are {', '.join(SECTIONS)}")
+    if not options.load and not torch.cuda.is_available():
+        parser.error("measuring needs a CUDA GPU, and torch finds none")
+    names = options.sections or list(SECTIONS)
+    results = json.loads(options.load.read_text("utf-8")) if options.load else measure(names, options.only, options.out)
+
+    shown = {name: rows for name, rows in results["sections"].items() if name in names}
+    for name, rows in shown.items():
+        print(f"\n{name}, on an {results['environment']['gpu']}\n\n{SECTIONS[name].markdown(rows)}")
+        for peer, reason in {peer: why for row in rows for peer, why in row.get("left_out", {}).items()}.items():
+            print(f"{peer} was left out of some rows: {reason}")
+    bars = [bar for name, rows in shown.items() for bar in SECTIONS[name].bars(rows)]
+    missed = [bar for bar in bars if not bar.is_met]
+    print(f"\n{len(bars) - len(missed)} of {len(bars)} bars are met.", *(f"MISSED {bar}" for bar in missed), sep="\n")
+    return int(options.check and bool(missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

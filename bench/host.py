@@ -1,0 +1,99 @@
+"""Time spent in Python and the driver, at 8 × 28 × 1024, where the GPU waits for the host."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import cupy_rmsnorm
+import cupy_rmsnorm.torch as ours
+from cupy_rmsnorm._cupy import cupy
+
+from .section import Bar, Rows, Section, Table
+from .timing import host_microseconds
+from .workloads import EPS
+
+SHAPE, CHAIN = (8, 28, 1024), 20
+_NORMS: dict[str, Any] = {"ours": ours.rms_norm, "other": F.rms_norm}
+_FIRST_CALL = """
+import time, cupy, torch, cupy_rmsnorm.torch as ours
+x = torch.ones(8, 28, 1024, dtype=torch.bfloat16, device="cuda")
+torch.cuda.synchronize()
+start = time.perf_counter()
+ours.rms_norm(x, (1024,), x[0, 0])
+torch.cuda.synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def _tensor(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+
+def _forward(records: bool) -> dict[str, Any]:
+    x, weight = _tensor(*SHAPE), _tensor(SHAPE[-1])
+    calls: dict[str, Any] = {name: functools.partial(norm, x, SHAPE[-1:], weight, EPS) for name, norm in _NORMS.items()}
+    with torch.set_grad_enabled(records):
+        return {"against": "F.rms_norm", "limit": None if records else 1.0, **host_microseconds(calls, 200)}
+
+
+def _chain() -> dict[str, Any]:
+    x, dy, weights = _tensor(*SHAPE), _tensor(*SHAPE).detach(), [_tensor(SHAPE[-1]) for _ in range(CHAIN)]
+
+    def step(norm: Any) -> None:
+        hidden = x
+        for weight in weights:
+            hidden = norm(hidden, SHAPE[-1:], weight, EPS)
+        torch.autograd.grad(hidden, [x, *weights], dy)
+
+    times = host_microseconds({name: functools.partial(step, norm) for name, norm in _NORMS.items()}, 10)
+    return {"against": "F.rms_norm", "limit": 1.25, **{name: time / CHAIN for name, time in times.items()}}
+
+
+def _from_cupy() -> dict[str, Any]:
+    xp = cupy()
+    x, weight = xp.ones(SHAPE, "float32"), xp.ones(SHAPE[-1], "float32")
+    calls = {
+        "ours": lambda: cupy_rmsnorm.rms_norm(x, weight),
+        "other": lambda: x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + EPS) * weight,
+    }
+    return {"against": "the formula in CuPy", "limit": 1 / 3, **host_microseconds(calls, 100)}
+
+
+def _first_call() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+        seconds = float(subprocess.check_output([sys.executable, "-c", _FIRST_CALL], env=environment))
+    return {"against": "one second", "limit": 1.0, "ours": seconds * 1e6, "other": 1e6}
+
+
+def _bars(rows: Rows) -> Iterator[Bar]:
+    for row in rows:
+        if row["limit"]:
+            yield Bar(f"host time, {row['name']}, over {row['against']}", row["ours"] / row["other"], row["limit"])
+
+
+def _table(rows: Rows) -> Table:
+    yield ["call", "ours", "against", "its time", "ratio"]
+    for row in rows:
+        ours, other = (f"{row[name]:.1f}" if row[name] < 1000 else f"{row[name]:,.0f}" for name in _NORMS)
+        yield [row["name"], ours, row["against"], other, f"{row['ours'] / row['other']:.2f}"]
+
+
+SECTION = Section(
+    {
+        "forward, no gradient": functools.partial(_forward, False),
+        "forward, recorded for backward": functools.partial(_forward, True),
+        f"forward plus backward, each of a chain of {CHAIN}": _chain,
+        "forward from CuPy, float32": _from_cupy,
+        "first call, with an empty kernel cache": _first_call,
+    },
+    _table,
+    _bars,
+)

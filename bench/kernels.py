@@ -1,0 +1,191 @@
+"""The sections that time kernels on the device, with their bars and their tables."""
+
+import functools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from . import contestants, workloads
+from .race import NO_PDL, OURS, STREAM, Row, race
+from .section import Bar, Section, Table
+from .workloads import Workload
+
+DIRECTIONS = ("forward", "backward")
+EAGER = "eager formula"
+
+
+def _directions(row: Row) -> list[str]:
+    return [direction for direction in DIRECTIONS if row[direction]]
+
+
+def peers_of(row: Row, direction: str) -> dict[str, float]:
+    return {name: time for name, time in row[direction].items() if name not in (OURS, NO_PDL, STREAM, EAGER)}
+
+
+def _ratio(row: Row, direction: str, other: str) -> float:
+    return float(row[direction][OURS] / row[direction][other])
+
+
+def _both(row: Row, name: str) -> str:
+    return " / ".join(f"{row[d][name]:.1f}" if name in row[d] else "none" for d in _directions(row))
+
+
+def _near_stream(row: Row, limits: Sequence[float]) -> Iterator[Bar]:
+    for direction, limit in zip(_directions(row), limits, strict=False):
+        yield Bar(f"{row['name']} {direction}, over streaming", _ratio(row, direction, STREAM), limit)
+
+
+def _near_peers(row: Row) -> Iterator[Bar]:
+    for direction in _directions(row):
+        yield Bar(
+            f"{row['name']} {direction}, over the best peer", row[direction][OURS] / _best(row, direction)[1], 1.02
+        )
+
+
+def _best(row: Row, direction: str) -> tuple[str, float]:
+    return min(peers_of(row, direction).items(), key=lambda item: item[1])
+
+
+def _best_cells(row: Row) -> list[str]:
+    best = [_best(row, direction) for direction in _directions(row)]
+    ratios = [row[direction][OURS] / time for direction, (_, time) in zip(DIRECTIONS, best, strict=False)]
+    return [
+        " / ".join(f"{time:.1f} {name.removesuffix(' PDL')}" for name, time in best),
+        " / ".join(f"**{ratio:.2f}**" if round(ratio, 2) > 1 else f"{ratio:.2f}" for ratio in ratios),
+    ]
+
+
+def _over_stream(row: Row) -> str:
+    return " / ".join(f"{_ratio(row, direction, STREAM):.2f}" for direction in _directions(row))
+
+
+def speedup(rows: Sequence[Row], ours: str = OURS, over: str | None = None) -> float:
+    """Forward plus backward, against `over` or each shape's best single peer: the geometric mean."""
+
+    def total(row: Row, name: str) -> float:
+        return float(row["forward"][name] + row["backward"][name])
+
+    return statistics.geometric_mean(
+        min(total(row, name) for name in ([over] if over else peers_of(row, "backward"))) / total(row, ours)
+        for row in rows
+    )
+
+
+def _standard(workload: Workload) -> Row:
+    rivals = contestants.peers(workload) | {EAGER: contestants.by_autograd(workloads.llama)}
+    return race(workload, rivals, without_pdl=True)
+
+
+def _standard_bars(rows: Sequence[Row]) -> Iterator[Bar]:
+    for row in rows:
+        yield from _near_peers(row)
+        if math.prod(row["shape"]) >= 14_000_000 and row["shape"][1] <= 8192 and row["shape"][1] % 8 == 0:
+            yield from _near_stream(row, (1.10, 1.25))
+    if len(rows) == len(workloads.STANDARD):
+        yield Bar("forward plus backward, speed over the best single peer", speedup(rows), 1.15, at_least=True)
+
+
+def _standard_table(rows: Sequence[Row]) -> Table:
+    columns = (STREAM, OURS, NO_PDL, "F.rms_norm", EAGER)
+    yield ["rows × cols", *columns, "best peer", "ours over best peer"]
+    for row in rows:
+        yield [row["name"], *(_both(row, name) for name in columns), *_best_cells(row)]
+    means = [speedup(rows, name) for name in columns]
+    yield ["speed over the best single peer, geometric mean", *(f"{mean:.2f}" for mean in means), "1.00", ""]
+
+
+def _cliff_bars(rows: Sequence[Row]) -> Iterator[Bar]:
+    awkward = [workload.name for workload in workloads.AWKWARD]
+    for row in rows:
+        yield from _near_stream(row, (2.0, 2.0) if row["name"] in awkward else (1.15, 1.30))
+
+
+def _cliff_table(rows: Sequence[Row]) -> Table:
+    yield ["input", STREAM, OURS, "ours over stream"]
+    yield from ([row["name"], _both(row, STREAM), _both(row, OURS), _over_stream(row)] for row in rows)
+
+
+def _fusion(workload: Workload) -> Row:
+    if workload.ours is workloads.add_in_place:  # as FlashInfer's always is
+        return race(
+            workload, {"FlashInfer": contestants.flashinfer(False), "FlashInfer PDL": contestants.flashinfer(True)}
+        )
+    rivals = {"Inductor": contestants.inductor(workload)}
+    if workload.ours is workloads.add:
+        rivals |= {"QuACK": contestants.quack, "Liger": contestants.by_autograd(contestants.liger)}
+    return race(workload, rivals)
+
+
+def _fusion_bars(rows: Sequence[Row]) -> Iterator[Bar]:
+    for row in rows:
+        yield from _near_peers(row) if peers_of(row, "forward") else ()
+        yield from _near_stream(row, (1 / 0.90, 1 / 0.85)) if row["shape"][0] > 32 else ()
+
+
+def _peer_table(rows: Sequence[Row]) -> Table:
+    yield ["input", STREAM, OURS, "ours over stream", "best peer", "ours over best peer"]
+    for row in rows:
+        peer_cells = _best_cells(row) if peers_of(row, "forward") else ["none", ""]
+        yield [row["name"], _both(row, STREAM), _both(row, OURS), _over_stream(row), *peer_cells]
+
+
+def _layer_norm(workload: Workload) -> Row:
+    return race(workload, {"F.layer_norm": contestants.by_autograd(workloads.torch_layer_norm)})
+
+
+def _layer_norm_bars(rows: Sequence[Row]) -> Iterator[Bar]:
+    for row in rows:
+        yield from _near_stream(row, (1.10, 1.25))
+        yield from (
+            Bar(f"{row['name']} {d}, over F.layer_norm", _ratio(row, d, "F.layer_norm"), 1.0) for d in DIRECTIONS
+        )
+
+
+def _published_workloads() -> Iterator[Workload]:
+    def under_autocast(function: workloads.Function) -> workloads.Function:
+        def run(*tensors: torch.Tensor) -> Any:
+            with torch.autocast("cuda", torch.bfloat16):
+                return function(*tensors)
+
+        return run
+
+    def eager(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return workloads.llama(x, weight).to(x.dtype)
+
+    for tokens in (28, 42, 56):
+        shape = (8, tokens, 1024)
+        yield Workload(f"8 × {tokens} × 1024 float32", shape, torch.float32, formula=eager)
+        yield Workload(f"8 × {tokens} × 1024 bfloat16", shape, formula=eager)
+        ours, formula = under_autocast(workloads.plain), under_autocast(eager)
+        yield Workload(
+            f"8 × {tokens} × 1024 autocast", shape, torch.bfloat16, ours, formula, weight_dtype=torch.float32
+        )
+    yield Workload("Qwen2, 1 × 4096 × 3584 bfloat16", (1, 4096, 3584), ours=workloads.before_weight, formula=eager)
+
+
+def _published(workload: Workload) -> Row:
+    return race(workload, {EAGER: contestants.by_autograd(workload.formula)})
+
+
+def _published_table(rows: Sequence[Row]) -> Table:
+    yield ["input", EAGER, OURS, "times as fast"]
+    for row in rows:
+        gains = " / ".join(f"{1 / _ratio(row, direction, EAGER):.1f}" for direction in DIRECTIONS)
+        yield [row["name"], _both(row, EAGER), _both(row, OURS), gains]
+
+
+def _jobs(measure: workloads.Function, chosen: Sequence[Workload]) -> dict[str, workloads.Function]:
+    return {workload.name: functools.partial(measure, workload) for workload in chosen}
+
+
+_CLIFFS = [*workloads.WIDTHS, *workloads.LAYOUTS, *workloads.AWKWARD]
+SECTIONS = {
+    "standard": Section(_jobs(_standard, workloads.STANDARD), _standard_table, _standard_bars),
+    "cliffs": Section(_jobs(lambda workload: race(workload, {}), _CLIFFS), _cliff_table, _cliff_bars),
+    "fusions": Section(_jobs(_fusion, workloads.FUSIONS), _peer_table, _fusion_bars),
+    "layer_norm": Section(_jobs(_layer_norm, workloads.LAYER_NORMS), _peer_table, _layer_norm_bars),
+    "published": Section(_jobs(_published, list(_published_workloads())), _published_table),
+}

@@ -1,0 +1,115 @@
+"""End to end: a training step, and eager decoding, of a model shaped like Qwen3-0.6B."""
+
+import copy
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import cupy_rmsnorm.torch as ours
+
+from .section import Bar, Rows, Section, Table
+from .timing import elapsed_milliseconds, host_microseconds
+
+BATCH, TOKENS, VOCABULARY = 8, 2048, 32000
+PATCHED, LEAN = "patched", "patched, memory_efficient"
+
+
+def _stock() -> Any:
+    transformers = importlib.import_module("transformers")
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
+    config = transformers.Qwen3Config(vocab_size=VOCABULARY, tie_word_embeddings=True, **sizes, **heads)
+    with torch.device("cuda"):
+        return transformers.Qwen3ForCausalLM(config).bfloat16()
+
+
+def _replacing(forward: Callable[[Any, torch.Tensor], Any]) -> Callable[[Any], None]:
+    def replace(model: Any) -> None:
+        norm = type(model.model.norm)
+        replacement = type(norm.__name__, (norm,), {"forward": forward})
+        for module in (module for module in model.modules() if type(module) is norm):
+            module.__class__ = replacement
+
+    return replace
+
+
+def _variants() -> dict[str, Callable[[Any], object]]:
+    variants: dict[str, Callable[[Any], object]] = {
+        "stock": lambda model: None,
+        "F.rms_norm": _replacing(lambda m, x: F.rms_norm(x, x.shape[-1:], m.weight, m.variance_epsilon)),
+    }
+    if importlib.util.find_spec("liger_kernel"):
+        liger = importlib.import_module("liger_kernel.ops").LigerRMSNormFunction
+        variants["Liger"] = _replacing(lambda m, x: liger.apply(x, m.weight, m.variance_epsilon))
+    return variants | {PATCHED: ours.patch, LEAN: functools.partial(ours.patch, memory_efficient=True)}
+
+
+def _train(model: Any, tokens: torch.Tensor) -> dict[str, float]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+    def step() -> Any:
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    first_loss = float(step())
+    torch.cuda.reset_peak_memory_stats()
+    milliseconds = min(elapsed_milliseconds(step, repeats=2) for _ in range(2))
+    return {"ms": milliseconds, "peak_bytes": torch.cuda.max_memory_allocated(), "loss": first_loss}
+
+
+def _measure() -> dict[str, Any]:
+    torch.cuda.empty_cache()
+    stock, tokens = _stock(), torch.randint(VOCABULARY, (BATCH, TOKENS), device="cuda")
+
+    def variant(change: Callable[[Any], object]) -> Any:
+        change(model := copy.deepcopy(stock))
+        return model
+
+    training = {name: _train(variant(change), tokens) for name, change in _variants().items()}
+    for name, found in training.items():
+        assert abs(found["loss"] / training["stock"]["loss"] - 1) < 1e-3, f"{name} computes another loss"
+
+    def decode(model: Any, cache: Any) -> None:
+        model(tokens[:1, :1], past_key_values=cache)
+        cache.crop(-1)
+
+    models = {name: variant(change).eval() for name, change in _variants().items()}
+    with torch.inference_mode():
+        calls: dict[str, Any] = {
+            name: functools.partial(decode, model, model(tokens[:1, :128]).past_key_values)
+            for name, model in models.items()
+        }
+        return {"training": training, "decoding": host_microseconds(calls, repeats=1, turns=25)}
+
+
+def _bars(rows: Rows) -> Iterator[Bar]:
+    training, decoding = rows[0]["training"], rows[0]["decoding"]
+    yield Bar("training, speed over stock", training["stock"]["ms"] / training[PATCHED]["ms"], 1.6, at_least=True)
+    for name in ("F.rms_norm", "Liger") if "Liger" in training else ("F.rms_norm",):
+        yield Bar(f"training, time over {name}'s", training[PATCHED]["ms"] / training[name]["ms"], 1.0)
+        yield Bar(
+            f"memory_efficient, peak over {name}'s", training[LEAN]["peak_bytes"] / training[name]["peak_bytes"], 0.999
+        )
+    yield Bar("decoding, time over F.rms_norm's", decoding[PATCHED] / decoding["F.rms_norm"], 1.0)
+
+
+def _table(rows: Rows) -> Table:
+    yield ["norm", "training step, ms", "peak memory, GiB", "one token, ms"]
+    for name, found in rows[0]["training"].items():
+        yield [
+            name,
+            f"{found['ms']:.1f}",
+            f"{found['peak_bytes'] / 2**30:.1f}",
+            f"{rows[0]['decoding'][name] / 1000:.1f}",
+        ]
+
+
+SECTION = Section({"Qwen3-0.6B": _measure}, _table, _bars)

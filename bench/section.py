@@ -1,0 +1,32 @@
+"""A section of the benchmark: what it measures, how it is shown, and the bars that it must meet."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+Table = Iterator[list[str]]  # the heading, then the rows
+Rows = Sequence[dict[str, Any]]
+
+
+class Bar(NamedTuple):
+    what: str
+    value: float
+    limit: float
+    at_least: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        """NaN meets no bar."""
+        return self.value >= self.limit if self.at_least else self.value <= self.limit
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.value:.3f}; the bar is at {'least' if self.at_least else 'most'} {self.limit:.3g}"
+
+
+class Section(NamedTuple):
+    jobs: Mapping[str, Callable[[], dict[str, Any]]]  # each gives one row
+    table: Callable[[Rows], Table]
+    bars: Callable[[Rows], Iterator[Bar]] = lambda rows: iter(())
+
+    def markdown(self, rows: Rows) -> str:
+        heading, *body = self.table(rows)
+        return "\n".join(f"| {' | '.join(cells)} |" for cells in (heading, ["---"] * len(heading), *body))

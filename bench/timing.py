@@ -1,0 +1,76 @@
+"""Device time from CUDA graphs, and host time taken in turns."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from cupy_rmsnorm import _runtime
+
+ROTATED_BYTES, MOST_SETS = 256 << 20, 32
+# Enough calls in a graph that the gap between its replays does not count.
+LEAST_CALLS = 12
+
+
+def set_count(input_bytes: int) -> int:
+    """How many sets of inputs to rotate through, so that L2 does not serve them."""
+    return max(2, min(MOST_SETS, -(-ROTATED_BYTES // input_bytes)))
+
+
+def device_microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """The time of one call, replayed in a graph on the current stream, which must not be the default one."""
+    for call in calls:
+        call()
+    graph, rounds = torch.cuda.CUDAGraph(), -(-LEAST_CALLS // len(calls))
+    graph.capture_begin()
+    try:
+        # Kept alive: an output that reused the last one's memory would stay in L2.
+        outputs = [call() for _ in range(rounds) for call in calls]
+    finally:
+        graph.capture_end()
+    # The least of several, since the first after freeing memory reads slow.
+    best = min(elapsed_milliseconds(graph.replay, repeats=6) for _ in range(4)) * 1000 / len(outputs)
+    del graph, outputs
+    if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] // 2:
+        torch.cuda.empty_cache()  # a dead graph holds its pool until then
+    return best
+
+
+def elapsed_milliseconds(call: Callable[[], object], repeats: int) -> float:
+    """The mean over `repeats`, after one more call that keeps the GPU busy while the first is issued."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    call()
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / repeats
+
+
+def host_microseconds(calls: dict[str, Callable[[], object]], repeats: int, turns: int = 40) -> dict[str, float]:
+    """Each call's least time to issue. They take turns, so that the machine's moods reach all alike."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(turns):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            best[name] = min(best[name], (time.perf_counter() - start) / repeats * 1e6)
+    return best
+
+
+@contextlib.contextmanager
+def no_dependent_launch() -> Iterator[None]:
+    device = _runtime.device(torch.cuda.current_device())
+    limits = device.limits
+    device.limits = dataclasses.replace(limits, dependent_launch=False)
+    _runtime.clear_caches()
+    try:
+        yield
+    finally:
+        device.limits = limits
+        _runtime.clear_caches()

@@ -1,0 +1,107 @@
+"""The block's autograd function. It saves x and fc1's output; backward computes the norm and the activation again."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._kernels import compute
+from .._settings import Settings, Wanted, forward_results, present
+from ._delivery import Delivery
+from ._elementwise import Activation
+from ._parallel import Parallel
+from ._precision import Precision
+
+_NORM_INPUTS = ("x", "weight", "bias")
+
+
+class Block(NamedTuple):
+    norm: Settings
+    activation: Activation
+    precision: Precision
+    parallel: Parallel
+    delivery: Delivery
+    returns_normalised: bool
+    returns_gathered: bool
+
+
+class BlockFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, block: Block, *tensors: Any) -> tuple[Tensor, Tensor | None]:
+        """`tensors`: x, the norm's weight and bias, fc1's, and fc2's."""
+        *norm_inputs, fc1_weight, fc1_bias, fc2_weight, fc2_bias = tensors
+        precision, parallel, shape = block.precision, block.parallel, tensors[0].shape
+        norm = _norm_tensors(norm_inputs)
+        normalised = compute(block.norm, norm, Wanted(("y",)))["y"] if block.returns_normalised else None
+        inputs = precision.normalised(block.norm, norm, parallel, normalised)
+        hidden = precision.output(inputs, precision.weight("fc1_weight", fc1_weight, True), fc1_bias)
+        activated = precision.operand(block.activation.forward(hidden), False, True, False)
+        output = precision.output(activated, precision.weight("fc2_weight", fc2_weight, True), fc2_bias)
+
+        ctx.block = block
+        ctx.save_for_backward(*norm_inputs, fc1_weight, fc2_weight, hidden)
+        ctx.set_materialize_grads(False)
+        if normalised is not None and block.returns_gathered:
+            normalised = inputs if isinstance(inputs, Tensor) else parallel.gather(normalised).wait()
+            normalised = _shaped(normalised, (shape[0] * parallel.size, *shape[1:]))
+        elif normalised is not None:
+            normalised = _shaped(normalised, shape)
+        return _shaped(parallel.reduce(output).wait(), shape), normalised
+
+    @staticmethod
+    def backward(ctx: Any, doutput: Tensor | None, dreturned: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("LayerNormMLP has no second derivative; call backward without create_graph")
+        with torch.autocast(ctx.block.delivery.weights["fc1_weight"].device.type, enabled=False):
+            return None, *_backward(ctx.block, ctx.saved_tensors, ctx.needs_input_grad[1:], doutput, dreturned)
+
+
+def _backward(block: Block, saved: Any, needs: Any, doutput: Tensor | None, dreturned: Tensor | None) -> list[Any]:
+    *norm_inputs, fc1_weight, fc2_weight, hidden = saved
+    needs_fc1, needs_fc1_bias, needs_fc2, needs_fc2_bias = needs[3:]
+    precision, parallel, delivery, norm = block.precision, block.parallel, block.delivery, _norm_tensors(norm_inputs)
+    delivery.begin()
+    doutput = hidden.new_zeros(norm["x"].shape) if doutput is None else doutput.reshape(norm["x"].shape)
+    every_doutput = parallel.gather(doutput)
+    again = compute(block.norm, norm, Wanted(forward_results(block.norm, norm, statistics=True)))
+    inputs = parallel.gather(again.pop("y")) if needs_fc1 else None  # overlaps the two GEMMs that follow
+
+    dfc2 = precision.operand(every_doutput.wait(), True, True, needs_fc2)
+    dactivated = precision.input_gradient(dfc2, precision.weight("fc2_weight", fc2_weight, False))
+    activated, dhidden = block.activation.backward(hidden, dactivated)
+    del dactivated
+    dfc1 = precision.operand(dhidden, True, True, needs_fc1)
+    dnormalised = precision.input_gradient(dfc1, precision.weight("fc1_weight", fc1_weight, False))
+    if dreturned is not None and block.returns_gathered:
+        dnormalised += dreturned.reshape(dnormalised.shape)
+    reduced = parallel.reduce(dnormalised)  # overlaps the weight gradients
+
+    found: list[Any] = [
+        None,
+        dhidden.sum(0) if needs_fc1_bias else None,
+        None,
+        doutput.sum(0) if needs_fc2_bias else None,
+    ]
+    if needs_fc2:
+        found[2] = delivery.deliver("fc2_weight", precision, dfc2, precision.operand(activated, False, False, True))
+    del activated
+    if inputs is not None:
+        found[0] = delivery.deliver("fc1_weight", precision, dfc1, precision.operand(inputs.wait(), False, False, True))
+
+    dy = reduced.wait()
+    if dreturned is not None and not block.returns_gathered:
+        dy += dreturned.reshape(dy.shape)
+    wanted = tuple(f"d{name}" for name, need in zip(_NORM_INPUTS, needs, strict=False) if need)
+    gradients = compute(block.norm, {"dy": dy, **norm, **again}, Wanted(wanted)) if wanted else {}
+    dx = gradients["dx"].reshape(norm_inputs[0].shape) if "dx" in gradients else None
+    return [dx, gradients.get("dweight"), gradients.get("dbias"), *found]
+
+
+def _norm_tensors(norm_inputs: Any) -> dict[str, Tensor]:
+    x, *parameters = norm_inputs
+    return present(_NORM_INPUTS, (x.reshape(-1, x.shape[-1]).resolve_neg(), *parameters))
+
+
+def _shaped(matrix: Tensor, shape: Any) -> Tensor:
+    """A reshaped result that is no view: Megatron's pipeline refuses those, and autograd their change in place."""
+    return torch.ops.aten._unsafe_view(matrix.contiguous(), shape)  # type: ignore[no-any-return]

@@ -1,0 +1,10 @@
+// output = activation(hidden).
+#include "activation.cuh"
+
+KERNEL(activation_forward, kThreads, 1) {
+  const Offsets at(args);
+  wait_for_previous_kernel();
+  if (!at.live) return;
+  const Values a = load(args.hidden + at.a), b = kGated ? load(args.hidden + at.b) : a;
+  Bits::pack(Values::each([&](int i) { return Activated(args, a.at[i], b.at[i]).value; })).store(args.output + at.output);
+}

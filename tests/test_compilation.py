@@ -1,0 +1,83 @@
+"""Every kernel compiles under NVRTC for every architecture, and the fused ones do not spill. No GPU is needed."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+
+from cupy_rmsnorm import _runtime, _source
+from cupy_rmsnorm._plan import plan
+from cupy_rmsnorm.torch._mlp import _elementwise
+
+from .backends import H100, LIMITS
+from .nvrtc import compile_variant
+from .oracle import OPERATIONS
+from .problems import problem
+
+GPUS = {
+    75: dataclasses.replace(H100, **LIMITS["sm75"]),
+    80: dataclasses.replace(H100, arch=80, cluster_sms=(), dependent_launch=False),
+    90: H100,
+    120: dataclasses.replace(H100, arch=120, threads_per_sm=1536),
+}
+
+
+class Recorder:
+    def __init__(self, limits):
+        self.limits, self.plans = limits, []
+
+    def load(self, planned):
+        self.plans.append(planned)
+        return lambda addresses, stream: None
+
+
+@pytest.mark.parametrize("arch", GPUS)
+def test_every_kernel_compiles(arch, monkeypatch):
+    recorder, hidden = Recorder(GPUS[arch]), torch.ones(16, 32, dtype=torch.bfloat16)
+    monkeypatch.setitem(_runtime.devices, _runtime.HOST, recorder)
+    monkeypatch.setattr(_elementwise, "_launchers", _runtime.Cache())
+    activation = _elementwise.Activation.named("geglu", None)
+    activation.backward(hidden, activation.forward(hidden))
+    _elementwise.quantize(hidden, torch.float8_e5m2, True, True)
+    for each in (
+        problem((4096, 32768)),
+        problem((4096, 16384), True),
+        problem((8, 4099), False, "fp8", "float16"),
+        problem((8, 4099), True, "gate_after", "float64"),
+        problem((8, 4096), True, "gate_before"),
+        problem((64, 1 << 20), False, "layer"),
+        problem((64, 1 << 20), True, "add", "float32"),
+    ):
+        recorder.load(plan(each, GPUS[arch]))
+    variants = {launch.variant for planned in recorder.plans for launch in planned.launches}
+    assert {variant.kernel for variant in variants} == {path.stem for path in _source.KERNELS.glob("*.cu")}
+    for variant in variants:
+        compiled = compile_variant(variant, arch)
+        assert compiled.registers > 0 and compiled.shared_bytes <= 48 << 10
+        assert "ld.global.nc" not in compiled.ptx, "it could be hoisted above the wait for the previous kernel"
+
+
+WIDTHS = (64, 96, 128, 576, 768, 1024, 1152, 2048, 2560, 2880, 3584, 4096, 4099, 5120, 6144, 7168, 8192, 12288, 16384)
+SPILL_CASES = [
+    *({"shape": (8192, cols)} for cols in (*WIDTHS, 18432, 32768, 65536)),
+    *({"shape": shape} for shape in ((1, 4096), (32, 4096), (128, 7168), (448, 1024))),
+    *({"shape": (8192, 4096), "dtype": dtype} for dtype in ("float16", "float32")),
+    *(
+        {"shape": shape, "operation": name}
+        for name in (*OPERATIONS[1:], "fp8")
+        for shape in ((8192, 4096), (8192, 7168))
+    ),
+    {"shape": (8192, 32, 128), "weight_shape": (32, 128)},
+    {"shape": (32, 256, 4096), "axis": 1},
+    {"shape": (8192, 1024), "rounding": "before_weight"},
+]
+
+
+@pytest.mark.parametrize("case", SPILL_CASES, ids=str)
+def test_fused_kernels_do_not_spill_or_flush_on_sm_90(case):
+    for backward in (False, True)[: 1 + (case.get("operation") != "fp8")]:
+        variant = plan(problem(**case, backward=backward), H100).launches[0].variant
+        compiled = compile_variant(variant, 90)
+        assert variant.kernel.startswith(("fused", "short")) and compiled.spilled_bytes == 0
+        assert not re.search(r"\b(add|sub|mul|fma|div|cvt)\S*\.ftz", compiled.ptx)

@@ -1,0 +1,91 @@
+"""The planner, and the promise that its choices change no bit of a row."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import cupy_rmsnorm
+from cupy_rmsnorm import _runtime
+from cupy_rmsnorm._plan import plan
+
+from .backends import H100, LIMITS, Backend, installed
+from .oracle import OPERATIONS, Case, compute, same_bits
+from .problems import problem
+
+
+def kernels(*arguments, gpu=H100, **options):
+    return [launch.variant.kernel for launch in plan(problem(*arguments, **options), gpu).launches]
+
+
+def variants(rows, cols, gpu, operation="plain"):
+    plans = [plan(problem((rows, cols), backward, operation), gpu) for backward in (False, True)]
+    return tuple(launch.variant for each in plans for launch in each.launches)
+
+
+def test_which_kernels_run():
+    assert kernels((16384, 4096)) == kernels((8, 65536)) == ["fused_forward"]
+    assert kernels((16384, 4096), True) == ["fused_backward", "gamma_beta_backward"]
+    assert kernels((32, 4096), True) == ["short_backward"]
+    assert kernels((4, 1 << 24)) == ["rms", "row_totals", "forward"]
+    assert kernels((4, 1 << 24), True) == ["internal_gradient", "row_totals", "backward"]
+    assert kernels((8, 65536), gpu=dataclasses.replace(H100, **LIMITS["sm75"])) == ["rms", "row_totals", "forward"]
+
+
+@pytest.mark.parametrize("cols", [128, 1024, 4096, 4099, 8192, 65536])
+def test_the_workspace_does_not_grow_with_the_rows(cols):
+    assert plan(problem((1 << 20, cols)), H100).workspace_bytes == 0
+    sizes = {plan(problem((rows, cols), True), H100).workspace_bytes for rows in (1 << 14, 1 << 17, 1 << 20)}
+    assert len(sizes) == 1 and sizes.pop() < 5 << 20
+
+
+@pytest.mark.parametrize("cols", [128, 4096, 4099, 32768])
+def test_row_counts_share_a_few_kernels(cols):
+    counts = {*range(1, 600, 7), *np.geomspace(600, 1 << 22, 100).astype(int).tolist()}
+    assert len({variant for rows in counts for variant in variants(rows, cols, H100)}) <= 12
+
+
+def test_more_blocks_than_a_grid_holds_are_refused():
+    with pytest.raises(ValueError, match="blocks; the limit is 2147483647"):
+        plan(problem((1 << 32, 4096)), H100)
+
+
+def test_the_cache_of_prepared_calls_is_bounded(monkeypatch):
+    monkeypatch.setattr(_runtime, "CACHE_ENTRIES", 16)
+    with installed("numpy"):
+        for rows in range(1, 50):
+            cupy_rmsnorm.rms_norm(np.ones((rows, 4)))
+        assert len(cupy_rmsnorm._arrays._prepared) == 16
+
+
+@pytest.mark.parametrize(
+    ("operation", "cols"), [*((name, 1024) for name in OPERATIONS), ("plain", 96), ("plain", 4099)]
+)
+def test_a_row_has_the_same_bits_on_both_sides_of_every_threshold(fused, operation, cols):
+    most, limits = (12 << 20 if fused.on_gpu else 120_000) // cols, fused.device.limits
+    counts = {1, most}
+
+    def add_thresholds(low, high):
+        if variants(low, cols, limits, operation) != variants(high, cols, limits, operation):
+            counts.update((low, high) if high == low + 1 else ())
+            for pair in ((low, (low + high) // 2), ((low + high) // 2, high)) * (high > low + 1):
+                add_thresholds(*pair)
+
+    add_thresholds(1, most)
+    assert len(counts) > 4
+    case = Case((most, cols), operation)
+    arrays = case.arrays()
+    whole = compute(fused, case, arrays)
+    for rows in counts:
+        part = compute(fused, case, {name: a[-rows:] if np.ndim(a) == 2 else a for name, a in arrays.items()})
+        assert same_bits(part["y"], whole["y"][-rows:]) and same_bits(part["dx"], whole["dx"][-rows:]), rows
+
+
+@pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("operation", "cols"), [*((name, 1160) for name in OPERATIONS), ("plain", 40000)])
+def test_every_path_gives_the_same_bits(place, operation, cols):
+    runs = []
+    for limits in LIMITS:
+        with Backend(f"{place}-{limits}") as backend:
+            runs.append(compute(backend, Case((5, cols), operation)))
+    assert all(same_bits(run[name], runs[0][name]) for run in runs for name in ("y", "rstd", "dx"))

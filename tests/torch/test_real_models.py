@@ -1,0 +1,88 @@
+"""Real weights, whose activations have huge outliers."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import cupy_rmsnorm.torch as ours
+from cupy_rmsnorm._kinds import to_numpy
+
+from ..oracle import Case, assert_within_bounds, check
+
+pytestmark = pytest.mark.download
+SMOL, T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small"
+PROMPT = "The quick brown fox jumps over the lazy dog, and then it runs home because"
+# Kept, so that a machine without a network can be given it.
+CAPTURED = Path(__file__).parents[2] / "build" / "real_activations.pt"
+
+
+def load(name, dtype):
+    import transformers
+
+    kind = transformers.AutoModelForCausalLM if name == SMOL else transformers.AutoModelForSeq2SeqLM
+    return kind.from_pretrained(name, dtype=dtype), transformers.AutoTokenizer.from_pretrained(name)
+
+
+@functools.cache
+def captured():
+    """x, weight, y and dy of every norm, in bfloat16."""
+    if not CAPTURED.exists():
+        (model, tokenizer), seen = load(SMOL, torch.bfloat16), []
+        for module in (module for module in model.modules() if type(module).__name__.endswith("RMSNorm")):
+            module.register_forward_hook(
+                lambda norm, inputs, y: seen.append((inputs[0], norm.weight, y, norm.variance_epsilon))
+            )
+        tokens = tokenizer(PROMPT, return_tensors="pt").input_ids
+        gradients = torch.autograd.grad(model(tokens, labels=tokens).loss, [y for _, _, y, _ in seen])
+        norms = [
+            {"x": x.detach(), "weight": weight.detach(), "y": y.detach(), "dy": dy, "eps": eps}
+            for (x, weight, y, eps), dy in zip(seen, gradients, strict=True)
+        ]
+        CAPTURED.parent.mkdir(exist_ok=True)
+        torch.save(norms, partial := CAPTURED.with_suffix(f".{id(norms)}"))
+        partial.replace(CAPTURED)
+    return torch.load(CAPTURED)
+
+
+def hold_to_the_model(compute):
+    same = []
+    for norm in captured():
+        arrays = {name: to_numpy(name, norm[name]) for name in ("x", "weight", "dy")}
+        compute(norm, arrays, {"eps": norm["eps"], "rounding": "once"})
+        same.append(
+            compute(norm, arrays, {"eps": norm["eps"], "rounding": "before_weight"}) == to_numpy("y", norm["y"])
+        )
+    largest = max(norm["x"].abs().max().item() for norm in captured())
+    print(f"{len(same)} norms, inputs up to {largest:.0f}: {np.sum(same)} of {np.size(same)} have the model's bits")
+    assert np.mean(same) >= 0.999
+
+
+def test_real_activations_through_the_array_api(backend):
+    hold_to_the_model(lambda norm, arrays, options: check(backend, Case(norm["x"].shape, options=options), arrays)["y"])
+
+
+def test_real_activations_through_torch(device):
+    def compute(norm, arrays, options):
+        x, weight = (norm[name].to(device, copy=True).requires_grad_() for name in ("x", "weight"))
+        y = ours.rms_norm(x, weight.shape, weight, **options)
+        y.backward(norm["dy"].to(device))
+        found = {name: to_numpy(name, each) for name, each in {"y": y, "dx": x.grad, "dweight": weight.grad}.items()}
+        assert_within_bounds(found, "plain", arrays, **options)
+        return found["y"]
+
+    hold_to_the_model(compute)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("name", "prompt", "count"), [(SMOL, PROMPT, 61), (T5, f"translate English to German: {PROMPT}", 32)]
+)
+def test_greedy_generation_gives_the_same_tokens(device, name, prompt, count, dtype):
+    model, tokenizer = load(name, dtype)
+    tokens = tokenizer(prompt, return_tensors="pt").to(device)
+    wanted = model.to(device).generate(**tokens, max_new_tokens=24, do_sample=False)
+    assert len(ours.patch(model).patched) == count
+    assert model.generate(**tokens, max_new_tokens=24, do_sample=False).tolist() == wanted.tolist()
