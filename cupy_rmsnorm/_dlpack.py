@@ -76,5 +76,11 @@ def read(label: str, capsule: Any) -> Contents:
     dtype = _NAMED.get(tensor.code) or f"{_KINDS.get(tensor.code, f'code{tensor.code}_')}{tensor.bits}"
     dtype = dtype if tensor.lanes == 1 else f"{dtype}x{tensor.lanes}"
     shape = tuple(tensor.shape[: tensor.ndim])
-    spec = Spec(shape, tuple(tensor.strides[: tensor.ndim]), dtype) if tensor.strides else dense(shape, dtype)
+    spec = dense(shape, dtype)
+    if tensor.strides:
+        # CuPy divides a negative byte stride as if it were unsigned. The same bytes are meant modulo 2^64.
+        size = max(tensor.bits * tensor.lanes // 8, 1)
+        spec = spec._replace(
+            strides=tuple(ctypes.c_int64(n * size).value // size for n in tensor.strides[: tensor.ndim])
+        )
     return Contents((tensor.data or 0) + tensor.byte_offset, spec, writable)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C import _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -22,11 +23,16 @@ def is_watched() -> bool:
     """Whether a compiler, a tracer or a transform needs to see an operator."""
     return bool(
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._get_tracing_state()
     )
+
+
+def guards_suffice() -> bool:
+    """The part of `not is_watched()` that a guard does not test. It misses a mode on autograd's threads."""
+    return not (is_dynamo_compiling() or _len_torch_dispatch_stack()) and forward_ad._current_level < 0
 
 
 def is_plain(tensor: Any) -> bool:
@@ -37,7 +43,7 @@ def is_plain(tensor: Any) -> bool:
 
 
 def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test that later tensors are like these, and that no tracer, mode or transform has begun since.
+    """A test that later tensors are like these, and that no tracer or transform has begun since.
 
     Dynamo's guard does both in one C call, in a tenth of the time, but fails a tensor that is passed twice.
     """
@@ -110,7 +116,7 @@ class CupyNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         call, saved = ctx.call, ctx.saved_tensors
-        if not (is_dynamo_compiling() or is_grad_enabled()) and forward_ad._current_level < 0:
+        if guards_suffice() and not is_grad_enabled():
             # Saved tensors are checked too: hooks, and assigning to .data, can change their layout.
             tensors = gradients + saved
             if call.has_several:

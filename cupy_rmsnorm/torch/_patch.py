@@ -7,8 +7,10 @@ import re
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch import is_grad_enabled
 
 from . import _recipe
+from ._eager import guards_suffice
 from ._modules import _Norm
 from ._probe import Unrecognised, recognise
 from ._recipe import Recipe
@@ -46,23 +48,42 @@ class _Patched(torch.nn.Module):
     """Goes in front of a norm's own class, in a subclass of the same name: initialisers match on that."""
 
     _cupy_rmsnorm: Recipe | None = None
+    _last_call: Any = None
     _unpatched_class: type
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # Decoding makes the same small call over and over, so the last one is tried before anything is looked up.
+        if guards_suffice() and (last := self._last_call) and len(args) == 1 and not kwargs:
+            guard, run, weight_name, eps_name, state = last
+            weight = self._parameters.get(weight_name)
+            if state == (self.__dict__.get(eps_name), is_grad_enabled()) and guard(args[0], weight):
+                return run(args[0], weight)
+
         recipe = self._cupy_rmsnorm
-        if recipe is not None:
-            given = (*args, *[kwargs.get(name) for name in recipe["arguments"][len(args) :]]) if kwargs else args
-            is_usual = len(args) + len(kwargs) <= len(recipe["arguments"]) and given and given[0] is not None
-            gate = given[1] if len(given) > 1 else None
-            if is_usual and (gate is not None or recipe["gate_is_optional"] or not recipe["activation"]):
-                x: Any = given[0]
-                is_known = not kwargs or all(name in recipe["arguments"] for name in kwargs)
-                if is_known and not (recipe["reshapes_one_token"] and x.ndim == 3 and x.shape[1] == 1):
-                    return _recipe.apply(recipe, self, x, gate, normalize)
-        return super().forward(*args, **kwargs)
+        if recipe is None or (given := _bound(recipe, args, kwargs)) is None:
+            return super().forward(*args, **kwargs)
+        if not (guards_suffice() and _recipe.passes_tensors_as_they_are(recipe)):
+            return _recipe.apply(recipe, self, *given, normalize)
+        memo: list[Any] = []
+        y = _recipe.apply(recipe, self, *given, functools.partial(normalize, memo=memo))
+        if memo and isinstance(eps := recipe["eps"], str):
+            vars(self)["_last_call"] = (*memo, recipe["weight"], eps, (vars(self).get(eps), is_grad_enabled()))
+        return y
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self._unpatched_class,), self.__getstate__()
+        state = {name: value for name, value in self.__getstate__().items() if name != "_last_call"}
+        return _blank, (self._unpatched_class,), state
+
+
+def _bound(recipe: Recipe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The input and the gate, or None for a call that the module's own forward must answer or refuse."""
+    by_keyword = recipe["arguments"][len(args) :]
+    if len(args) > len(recipe["arguments"]) or any(name not in by_keyword for name in kwargs):
+        return None
+    x, gate = (*args, *[kwargs.get(name) for name in by_keyword], None)[:2]
+    if x is None or (gate is None and recipe["activation"] and not recipe["gate_is_optional"]):
+        return None
+    return None if recipe["reshapes_one_token"] and x.ndim == 3 and x.shape[1] == 1 else (x, gate)
 
 
 @functools.cache
@@ -135,6 +156,7 @@ def patch(model: torch.nn.Module, *, memory_efficient: bool = False) -> PatchRep
         if isinstance(found, str):
             left += [Entry(name, class_name, found)] if _NAMED_LIKE_A_NORM.search(class_name) else []
             continue
+        vars(module).pop("_last_call", None)
         vars(module)["_cupy_rmsnorm"] = recipe = found.copy()
         recipe["memory_efficient"] = bool(memory_efficient)
         if not isinstance(module, _Patched):
@@ -147,7 +169,8 @@ def unpatch(model: torch.nn.Module) -> None:
     """Undo `patch`."""
     for _, module in _modules_of(model):
         if isinstance(module, _Patched):
-            vars(module).pop("_cupy_rmsnorm", None)
+            for name in ("_cupy_rmsnorm", "_last_call"):
+                vars(module).pop(name, None)
             # If another library has subclassed it since, as FSDP does, the class stays and forward falls through.
             if type(module) is _patched_class(module._unpatched_class):
                 _become(module, module._unpatched_class)

@@ -56,6 +56,12 @@ def apply(recipe: Recipe, module: Any, x: Tensor, gate: Tensor | None, normalize
     return y
 
 
+def passes_tensors_as_they_are(recipe: Recipe) -> bool:
+    """Whether `apply` hands the kernels just the input and the weight."""
+    is_more = recipe["bias"] or recipe["activation"] or recipe["group_size"] or recipe["offset_is_rounded"]
+    return recipe["weight"] is not None and not is_more
+
+
 def describe(recipe: Recipe) -> str:
     words = ["rounds once" if recipe["rounding"] == "once" else "rounds before the weight"]
     for applies, text in (

@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from .. import _runtime
 from .._options import checked_options, integers, one_of
 from . import _autograd, _kernels, _sharding, _vmap  # noqa: F401  (the last two register rules)
-from ._eager import EagerCall, is_plain, is_watched, remember
+from ._eager import EagerCall, guards_suffice, is_plain, is_watched, remember
 from ._formula import Formula
 from ._operators import FORWARD_INPUTS, forward_request
 from ._settings import LABELS, Settings, Wanted, forward_results, present, problem_of
@@ -21,12 +19,13 @@ _NAMES = (*FORWARD_INPUTS, *_WRITTEN)
 _forwards = _runtime.Cache()
 
 
-def normalize(normalized_shape: Any, options: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
+def normalize(normalized_shape: Any, options: tuple[Any, ...], tensors: Sequence[Any], memo: Any = None) -> Any:
     """y, or a tuple of y, the total and the scales, as far as the call has them.
 
     `options` is a prefix of Settings without `dims`, and `tensors` a prefix of _NAMES, with None where absent.
+    If a remembered call serves, its guard and its function are appended to the list `memo`.
     """
-    if not is_dynamo_compiling() and forward_ad._current_level < 0:
+    if guards_suffice():
         if type(normalized_shape) is list:
             normalized_shape = tuple(normalized_shape)
         key: tuple[Any, ...]
@@ -43,6 +42,8 @@ def normalize(normalized_shape: Any, options: tuple[Any, ...], tensors: Sequence
             return _general(normalized_shape, options, tensors, None)
         for guard, run in known:
             if guard(*given):
+                if memo is not None:
+                    memo += guard, run
                 return run(*given)
         return _general(normalized_shape, options, tensors, key)
     return _general(normalized_shape, options, tensors, None)
@@ -87,7 +88,7 @@ def _general(normalized_shape: Any, options: tuple[Any, ...], operands: Sequence
     wanted = Wanted(forward_results(settings, tensors, statistics=False))
     written = {name: tensors[name] for name in _WRITTEN if name in tensors}
     is_direct = not is_watched() and all(map(is_plain, tensors.values()))
-    trains = (is_direct or bool(written)) and is_grad_enabled() and any(t.requires_grad for t in tensors.values())
+    trains = (is_direct or len(written) > 0) and is_grad_enabled() and any(t.requires_grad for t in tensors.values())
     if written and trains:
         label = LABELS.get(next(iter(written)), "scale_out")
         raise RuntimeError(f"{label} is given, but an argument needs a gradient; call this under torch.no_grad()")

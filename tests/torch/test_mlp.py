@@ -234,7 +234,10 @@ def test_quantising_a_matrix(kernel_device, dtype):
 @pytest.mark.parametrize(("normalization", "dtype"), [("LayerNorm", torch.bfloat16), ("RMSNorm", torch.float32)])
 def test_fp8_is_near_but_not_equal(fp8_device, normalization, dtype):
     block, x = build(fp8_device, 64, 96, 0.1, activation="swiglu", normalization=normalization, params_dtype=dtype)
-    errors = relative_errors(*both(block, x, fp8_autocast()(block.forward)))
+    leaves, dy = [x, *block.parameters()], torch.randn_like(x)
+    with fp8_autocast():
+        outputs = block(x), written_out(block, x)[0]
+    errors = relative_errors(*((y, *torch.autograd.grad(y, leaves, dy)) for y in outputs))
     assert 0.02 < errors[0] < 0.1 and max(errors) < 0.2
     with fp8_autocast(), pytest.raises(ValueError, match="inp's number of tokens is 24; FP8 needs a multiple of 16"):
         block(x[:3])

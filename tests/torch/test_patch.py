@@ -74,6 +74,10 @@ def test_a_module_keeps_everything_but_its_forward(kernel_device):
     assert isinstance(model[0], Scaler) and repr(model) == repr(original) and type(bystander) is Scaler
     assert model[0](states=x).grad_fn.name() == "CupyNormBackward" and calls == [1]
     hook.remove()
+    for _ in range(3):  # so that the module remembers the call
+        close(model(x), original(x))
+    with torch.no_grad():
+        assert not model(x).requires_grad
     model[0].tiny = original[0].tiny = 0.5
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), compiled):

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The torch that the tests install. Set it empty to take the newest, or to keep the one that is there.
+TORCH ?= torch==2.13.0
+# cuda12 or cuda13, as the driver needs; nothing without a driver.
+CUDA = $(shell $(BIN)/python -c 'from cupy_rmsnorm._cupy import matching_extra; print(matching_extra() or "")')
+SANITIZED = CUPY_RMSNORM_TEST_SANITIZED=1
+# sanitize and asan run in this interpreter, so that they also work where nothing can be installed.
+RUN ?= $(BIN)/python
+
+.PHONY: demo test test-downloads lint bench sanitize asan
+
+demo: $(VENV)/.runtime
+	$(BIN)/python -m cupy_rmsnorm
+
+test: $(VENV)/.tools
+	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+test-downloads: $(VENV)/.tools
+	$(BIN)/python -m pytest -m download
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.tools
+	$(BIN)/python -m bench --check
+
+sanitize:
+	$(SANITIZED) $(RUN) -m tests.sanitize
+
+asan:
+	$(SANITIZED) LD_PRELOAD=$$(g++ -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
+		$(RUN) -m pytest -n auto -k emulator tests/test_values.py tests/test_fp8.py tests/test_properties.py
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.runtime: $(VENV)/.base
+	$(if $(CUDA),$(BIN)/python -m pip install --quiet --editable '.[$(CUDA)]')
+	touch $@
+
+# Without a GPU, the compile tests use NVRTC 12, the oldest that is supported.
+$(VENV)/.tools: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[torch,bench,test$(if $(CUDA),$(COMMA)$(CUDA))]'
+	$(BIN)/python -m pip show --quiet nvidia-cuda-nvrtc 2>/dev/null || \
+		$(BIN)/python -m pip install --quiet 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12
+	touch $@
+
+COMMA := ,

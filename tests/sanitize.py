@@ -1,0 +1,87 @@
+"""Runs every kernel, with each option and way of reaching memory, under compute-sanitizer's four tools."""
+
+import concurrent.futures
+import subprocess
+import sys
+
+import numpy as np
+
+from .backends import LIMITS, Backend
+from .oracle import OPERATIONS, Case, check
+
+TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+ODD = {"all": "ragged", "out": "offset"}
+CASES = [
+    *(Case(shape, operation, bias="same") for operation in OPERATIONS for shape in ((5, 520), (1100, 520), (3, 20000))),
+    Case((1100, 331), "add", layouts=ODD),
+    Case((5, 4099), "gate_after", "float16", options={"rounding": "before_weight", "weight_offset": 1.0}, layouts=ODD),
+    Case((40, 65536)),
+    Case((2, 600_004), "layer", "float32"),
+    Case((2, 72, 45), axis=(1,)),
+    Case((3, 37, 5, 8), dtype="float64", axis=(0, 2)),
+    Case((700, 3, 64), bias="same", parameter_shape=(3, 64)),
+    Case((3, 20000), dtype="float32", magnitude=np.array([[1], [1e25], [1e-25]]), options={"eps": 0.0}),
+    Case((0, 64)),
+]
+
+
+def run_norms(limits):
+    from .test_fp8 import check_quantised
+
+    with Backend(f"gpu-{limits}") as backend:
+        for case in CASES:
+            check(backend, case)
+        for options in ({}, {"block_size": 128}, {"scale": np.float32([0.004])}):
+            check_quantised(backend, Case((5, 1152), "add"), **options)
+        check_quantised(backend, Case((3, 20001), layouts=ODD), "e5m2")
+
+
+def run_torch_kernels():
+    """The block's kernels, and the backward that starts from y."""
+    import torch
+
+    from cupy_rmsnorm.torch import rms_norm
+    from cupy_rmsnorm.torch._mlp._elementwise import ACTIVATIONS, Activation, quantize
+
+    def randn(*shape):
+        return torch.randn(shape).bfloat16().cuda()
+
+    for name, cols in [*((name, 48) for name in ACTIVATIONS), ("swiglu", 26)]:
+        activation, hidden = Activation.named(name, None), randn(37, cols)
+        activation.backward(hidden, activation.forward(hidden))
+    quantize(randn(144, 272), torch.float8_e5m2, True, True)
+    quantize(randn(5, 272), torch.float8_e4m3fn, True, False)
+    for rows in (5, 1100):
+        x, weight = randn(rows, 520).requires_grad_(), randn(520).requires_grad_()
+        rms_norm(x, (520,), weight, memory_efficient=True).backward(randn(rows, 520))
+    torch.cuda.synchronize()
+
+
+def sanitize(job):
+    tool, part = job
+    # initcheck must see other libraries' kernels too, or their writes would count as missing.
+    only_ours = [] if tool == "initcheck" else ["--kernel-name", "kns=rmsnorm_"]
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "1",
+        *only_ours,
+        sys.executable,
+        "-m",
+        __spec__.name,
+    ]
+    uncached = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]
+    done = subprocess.run([*uncached, *command, part], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    shown = done.stdout[:3000] if done.returncode else done.stdout.strip().splitlines()[-1]
+    print(f"{tool}, {part or 'this GPU'}: {shown}", flush=True)
+    return done.returncode
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        run_torch_kernels() if sys.argv[1] == "torch" else run_norms(sys.argv[1])
+    else:
+        with concurrent.futures.ThreadPoolExecutor(16) as pool:
+            sys.exit(any(list(pool.map(sanitize, [(tool, part) for tool in TOOLS for part in (*LIMITS, "torch")]))))
