@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 # cuda12 or cuda13, as the driver needs; nothing without a driver.
 CUDA = $(shell $(BIN)/python -c 'from cupy_rmsnorm._cupy import matching_extra; print(matching_extra() or "")')
+COMMA := ,
 SANITIZED = CUPY_RMSNORM_TEST_SANITIZED=1
 # sanitize and asan run in this interpreter, so that they also work where nothing can be installed.
 RUN ?= $(BIN)/python
@@ -44,11 +45,9 @@ $(VENV)/.runtime: $(VENV)/.base
 	$(if $(CUDA),$(BIN)/python -m pip install --quiet --editable '.[$(CUDA)]')
 	touch $@
 
-# Without a GPU, the compile tests use NVRTC 12, the oldest that is supported.
+# The compile tests use NVRTC 12, the oldest that is supported, unless torch or CuPy has brought 13.
 $(VENV)/.tools: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[torch,bench,test$(if $(CUDA),$(COMMA)$(CUDA))]'
 	$(BIN)/python -m pip show --quiet nvidia-cuda-nvrtc 2>/dev/null || \
 		$(BIN)/python -m pip install --quiet 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12
 	touch $@
-
-COMMA := ,

@@ -1,6 +1,7 @@
 """The sections that time kernels on the device, with their bars and their tables."""
 
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -177,6 +178,11 @@ def _published_table(rows: Sequence[Row]) -> Table:
         yield [row["name"], _both(row, EAGER), _both(row, OURS), gains]
 
 
+def _scaling_bars(rows: Sequence[Row]) -> Iterator[Bar]:
+    for usual, tenfold in itertools.pairwise(rows):
+        yield from (Bar(f"ten times the rows, {d}", tenfold[d][OURS] / usual[d][OURS], 10.0) for d in DIRECTIONS)
+
+
 def _jobs(measure: workloads.Function, chosen: Sequence[Workload]) -> dict[str, workloads.Function]:
     return {workload.name: functools.partial(measure, workload) for workload in chosen}
 
@@ -185,6 +191,7 @@ _CLIFFS = [*workloads.WIDTHS, *workloads.LAYOUTS, *workloads.AWKWARD]
 SECTIONS = {
     "standard": Section(_jobs(_standard, workloads.STANDARD), _standard_table, _standard_bars),
     "cliffs": Section(_jobs(lambda workload: race(workload, {}), _CLIFFS), _cliff_table, _cliff_bars),
+    "scaling": Section(_jobs(lambda workload: race(workload, {}), workloads.SCALING), _cliff_table, _scaling_bars),
     "fusions": Section(_jobs(_fusion, workloads.FUSIONS), _peer_table, _fusion_bars),
     "layer_norm": Section(_jobs(_layer_norm, workloads.LAYER_NORMS), _peer_table, _layer_norm_bars),
     "published": Section(_jobs(_published, list(_published_workloads())), _published_table),

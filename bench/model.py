@@ -87,7 +87,7 @@ def _measure() -> dict[str, Any]:
             name: functools.partial(decode, model, model(tokens[:1, :128]).past_key_values)
             for name, model in models.items()
         }
-        return {"training": training, "decoding": host_microseconds(calls, repeats=1, turns=25)}
+        return {"training": training, "decoding": host_microseconds(calls, repeats=1, turns=60)}
 
 
 def _bars(rows: Rows) -> Iterator[Bar]:

@@ -95,6 +95,7 @@ def _float32_out(x: Tensor, weight: Tensor) -> Tensor:
 WIDTHS = [
     _plain(-(-(32 << 20) // cols), cols) for cols in (64, 96, 576, 768, 1152, 2560, 2880, 4099, 6144, 12288, 18432)
 ]
+SCALING = [_plain(16384, 4096), _plain(163840, 4096)]
 LAYOUTS = [
     _plain(8192, 4096, F16),
     Workload("8192 × 4096, float32 weight", (8192, 4096), weight_dtype=F32),

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import _dlpack
 from ._cupy import cupy
-from ._dtypes import FP8_LARGEST, ITEMSIZE, numpy_dtype
+from ._dtypes import FP8_LARGEST, ITEMSIZE, dtype_name, numpy_dtype
 from ._memory import view_at
 from ._operands import Spec
 from ._runtime import HOST
@@ -120,9 +120,10 @@ class ForeignKind(Kind):
             return result
         if device == HOST:  # NumPy cannot export bfloat16, so this goes by value where it can
             return getattr(namespace, "asarray", namespace.from_dlpack)(result)
-        if namespace.__name__.startswith("jax") and not result.flags.c_contiguous:
-            result = cupy().ascontiguousarray(result)  # JAX arrays have no strides
-        return namespace.from_dlpack(result)
+        with cupy().cuda.Device(device):  # CuPy orders the consumer after the current device's stream
+            if namespace.__name__.startswith("jax") and not result.flags.c_contiguous:
+                result = cupy().ascontiguousarray(result)  # JAX arrays have no strides
+            return namespace.from_dlpack(result)
 
     def wrote(self, array: Any, device: int) -> None:
         if device != HOST and (namespace := _namespace(array)):
@@ -149,9 +150,11 @@ class TorchKind(ForeignKind):
         plain = type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         if not plain or array.layout != torch.strided or array.is_nested or not torch._C._has_storage(array):
             raise TypeError(f"{label} is not a plain strided tensor; use cupy_rmsnorm.torch")
-        capsule = torch.utils.dlpack.to_dlpack(array.detach().resolve_neg())
+        values, dtype = array.detach().resolve_neg(), dtype_name(array.dtype)
+        # Older versions export no FP8.
+        capsule = torch.utils.dlpack.to_dlpack(values.view(torch.uint8) if dtype in FP8_LARGEST else values)
         address, spec, _ = _dlpack.read(label, capsule)
-        return View(address, spec, capsule, not array.is_neg())
+        return View(address, spec._replace(dtype=dtype), capsule, not array.is_neg())
 
     def recipe(self, spec: Spec, device: int) -> Any:
         torch = sys.modules["torch"]

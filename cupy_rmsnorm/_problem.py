@@ -1,6 +1,7 @@
 """A call's shapes, dtypes and options, checked once. Sizes may be torch's symbolic integers."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -23,11 +24,15 @@ class Problem:
     given: int  # how many are the caller's
     results: tuple[str, ...]
 
+    @functools.cached_property
+    def _specs(self) -> dict[str, Spec]:
+        return dict(self.operands)
+
     def __getitem__(self, name: str) -> Spec:
-        return dict(self.operands)[name]
+        return self._specs[name]
 
     def __contains__(self, name: str) -> bool:
-        return any(name == operand for operand, _ in self.operands)
+        return name in self._specs
 
     @property
     def fresh(self) -> tuple[tuple[str, Spec], ...]:

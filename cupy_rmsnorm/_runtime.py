@@ -68,6 +68,8 @@ class Call:
         self.problem = problem
         self._device, self._allocate = device(index), allocate
         self._launchers: dict[tuple[int, ...], Launcher] = {}
+        # For a caller that has seen that every address is aligned.
+        self.launch_aligned: Launcher = self.launch
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         """`addresses` follows problem.operands."""
@@ -88,6 +90,8 @@ class Call:
         if len(self._launchers) >= 64:
             self._launchers.clear()
         self._launchers[offsets] = launcher
+        if not offsets:
+            self.launch_aligned = launcher
         return launcher
 
     def _with_workspace(self, launcher: Launcher, planned: Plan) -> Launcher:

@@ -115,6 +115,8 @@ class Tiler:
     def _covers(self, cluster: int, preferred: int) -> Iterator[Tile]:
         """Tiles that hold a whole row: least padding first, then `preferred` vectors a thread."""
         needed, tiles = ceil_div(self.layout.cols, self.elements), []
+        if cluster > 1 and needed < 64 * cluster:  # each block of a cluster should have a warp's worth at least
+            return iter(())
         # Fewer than four lanes a row make short runs: width 64 takes 40 with two and 34 with four (H200).
         least_lanes = max(min(4, power_of_two_above(needed)), (self.problem.options.block_size or 0) // self.elements)
         for vectors in (preferred, 6 - preferred, 8):
@@ -144,12 +146,16 @@ class Tiler:
         cols, enough = self.layout.cols, BYTES_IN_FLIGHT // (2 * ITEMSIZE[self.problem["x"].dtype])
         options = self.problem.options
         is_light = not (options.activation or options.centered or "dtotal" in self.problem)
-        preferred = 4 if (cols >= 512 * self.elements and is_light) or self.transposed else 2
+        is_wide = cols >= 512 * self.elements and is_light
+        preferred = 4 if is_wide or self.transposed else 2
+        # Two blocks that share a row halve the partial sums: 8192 x 8192 takes 135.8 against 138.2.
+        wants_pairs = is_wide and not self._irregular and self.x_bytes > self.gpu.l2_bytes // 2
+        clusters = sorted(self.clusters, key=lambda size: wants_pairs and size != 2)
         # Realigning a prefetched row would wait for it, a gate spills, and groups take 135 through L2 against 144.
         prefetches = (False,) if self._irregular or options.activation or self.layout.groups > 1 else (True, False)
         # The first round insists on a tile that keeps the SM busy; the second takes any that fits.
         for is_choosy in (True, False):
-            for to_registers, cluster in itertools.product(prefetches, self.clusters):
+            for to_registers, cluster in itertools.product(prefetches, clusters):
                 if is_choosy and cols / cluster > 1.5 * enough:
                     continue
                 for tile in self._covers(cluster, preferred):
@@ -192,14 +198,17 @@ class Tiler:
     def staged(self) -> Tile:
         warps = max(1, min(8, self.gpu.threads_per_block // 32))
         tile = Tile(self.elements, 4, 1 if self.transposed else 32, warps)
-        return self._fill_sm(tile, self._registers(tile) + 8) or tile._replace(vectors=2)
+        # Strided elements arrive in a register each.
+        return self._fill_sm(
+            tile, self._registers(tile) + (64 if "strided" in self._irregular else 8)
+        ) or tile._replace(vectors=2)
 
     def row_totals(self, spans: int) -> Tile:
         return Tile(4, 1, 32, warps=8) if spans > 128 else Tile(4, 1, min(32, power_of_two_above(spans)), teams=4)
 
     def finish(self, cols: int) -> Tile:
         """Strips narrow enough to give most SMs one."""
-        return Tile(4, 1, 32 if cols >= 16384 else 8 if cols >= 2048 else 2, teams=16, batch=4 if cols >= 16384 else 2)
+        return Tile(4, 1, 32 if cols >= 16384 else 8 if cols >= 2048 else 2, teams=16, batch=3)
 
     def walkers(self, tile: Tile, spans: int) -> int:
         gpu, layout = self.gpu, self.layout
@@ -214,7 +223,9 @@ class Tiler:
     def early_blocks(self, tile: Tile) -> int:
         """How many blocks prefetch while the previous kernel ends. More only add L2 requests: 6.1 against 6.7."""
         block_bytes = tile.rows * tile.span // tile.cluster * self._streamed
-        return self.gpu.dependent_launch * ceil_div(BYTES_IN_FLIGHT, block_bytes) * self.gpu.sm_count
+        # A long kernel's tail has room for a whole wave: 45.6 against 46.2 at 262144 x 128.
+        early_bytes = BYTES_IN_FLIGHT * (2 if self.x_bytes > self.gpu.l2_bytes // 2 else 1)
+        return self.gpu.dependent_launch * ceil_div(early_bytes, block_bytes) * self.gpu.sm_count
 
 
 def elements_per_vector(problem: Problem) -> int:

@@ -60,14 +60,15 @@ def run_torch_kernels():
 def sanitize(job):
     tool, part = job
     # initcheck must see other libraries' kernels too, or their writes would count as missing.
-    only_ours = [] if tool == "initcheck" else ["--kernel-name", "kns=rmsnorm_"]
+    options = [] if tool == "initcheck" else ["--kernel-name", "kns=rmsnorm_"]
+    options += ["--num-cuda-barriers", "1024"] if tool == "synccheck" else []  # it does not find the mailboxes itself
     command = [
         "compute-sanitizer",
         "--tool",
         tool,
         "--error-exitcode",
         "1",
-        *only_ours,
+        *options,
         sys.executable,
         "-m",
         __spec__.name,

@@ -190,7 +190,8 @@ import numpy as np, cupy_rmsnorm
 from cupy_rmsnorm import _cupy, _dtypes
 for dtype in _dtypes.FLOATS:
     x = np.array([1, 2, 3, 4], _dtypes.numpy_dtype(dtype))
-    cupy_rmsnorm.testing.assert_close(cupy_rmsnorm.rms_norm(_cupy.cupy().asarray(x)), cupy_rmsnorm.reference.rms_norm(x), ulps=2)
+    y = cupy_rmsnorm.rms_norm(_cupy.cupy().asarray(x))
+    cupy_rmsnorm.testing.assert_close(y, cupy_rmsnorm.reference.rms_norm(x), ulps=2)
 """
 FIRST_BACKWARD = """
 import threading, torch, cupy_rmsnorm.torch as ours

@@ -140,7 +140,8 @@ class Forward(_Dispatching):
         tensors |= dict(zip(tape.outputs, output, strict=True))
         ctx.save_for_backward(*[tensors[name] for name in tape.saved])
         ctx.save_for_forward(*[tensors[name] for name in tape.saved])
-        ctx.set_materialize_grads(False)
+        # The vmap rule that torch 2.6 generates cannot take an absent gradient.
+        ctx.set_materialize_grads(torch._C._are_functorch_transforms_active())
         constants = ("mean",) if settings.memory_efficient else ("rstd", "mean")
         ctx.mark_non_differentiable(*[tensors[name] for name in constants if name in tensors])
 

@@ -67,20 +67,21 @@ class EagerCall:
 
     def __init__(self, settings: Settings, tensors: Tensors, trains: bool) -> None:
         results = forward_results(settings, tensors, statistics=trains)
-        self.kernels = KernelCall(settings, tensors, Wanted(results))
-        operands = (*tensors, *self.kernels.fresh)
+        kernels = KernelCall(settings, tensors, Wanted(results))
         public = [name for name in results if name not in ("rstd", "mean")]
-        self.run: Callable[..., Any]
+
+        def pick(*names: str) -> Callable[[list[Any]], Any]:
+            return operator.itemgetter(*map(kernels.operands.index, names))
+
         if not trains:
-            pick, launch = operator.itemgetter(*map(operands.index, public)), self.kernels.run
-            self.run = lambda *tensors: pick(launch(tensors))
+            self.run = kernels.returning(pick(*public))
             return
         self.tape = Tape.of(settings, tensors)
         self.backwards: list[Any] = []
-        self.pick_saved = operator.itemgetter(*map(operands.index, self.tape.saved))
+        self.launch, self.pick_saved = kernels.returning(tuple), pick(*self.tape.saved)
         # Backward then multiplies by the saved rstd, so a second derivative must flow through it.
         returned = [*public, "rstd"] if settings.memory_efficient else public
-        self.pick_returned, self.has_several = operator.itemgetter(*map(operands.index, returned)), len(returned) > 1
+        self.pick_returned, self.has_several = pick(*returned), len(returned) > 1
         self.run = self._train_hiding_rstd if settings.memory_efficient else functools.partial(_apply, self)
 
     def _train_hiding_rstd(self, *tensors: Tensor) -> Any:
@@ -96,17 +97,16 @@ class EagerCall:
         if not is_direct or "dy" not in tensors or "drstd" in tensors:
             return None, *tape.backward(saved, gradients, needs[1:])
         kernels = KernelCall(tape.settings, tensors, tape.wanted(needs[1:]))
-        operands = (*tensors, *kernels.fresh)
-        places = [operands.index(name) if name else -1 for name in tape.gradient_names(needs[1:])]
-        pick = operator.itemgetter(-1, *places)
-        remember(self.backwards, list(tensors.values()), kernels.run, pick, (len(tensors), needs))
-        return pick([*kernels.run(list(tensors.values())), None])
+        places = [kernels.operands.index(name) if name else -1 for name in tape.gradient_names(needs[1:])]
+        run = kernels.returning(operator.itemgetter(-1, *places))
+        remember(self.backwards, list(tensors.values()), run, (len(tensors), needs))
+        return run(*tensors.values())
 
 
 class CupyNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: EagerCall, *tensors: Tensor) -> Any:
-        operands = call.kernels.run(tensors)
+        operands = call.launch(*tensors)
         ctx.call = call
         ctx.to_save = call.pick_saved(operands)  # all that save_for_backward does
         if call.has_several:
@@ -125,15 +125,13 @@ class CupyNorm(torch.autograd.Function):
                 )
                 tensors = tuple(tensor for tensor in tensors if tensor is not None and is_usual)
             kind = (len(tensors), ctx.needs_input_grad)
-            for guard, run, pick, known_kind in call.backwards:
+            for guard, run, known_kind in call.backwards:
                 if known_kind == kind and guard(*tensors):
-                    operands = run(tensors)
-                    operands.append(None)
-                    return pick(operands)
+                    return run(*tensors)
         return call.slow_backward(saved, gradients, ctx.needs_input_grad)
 
 
 # Function.apply is a Python wrapper that checks for torch.func, which the guard has already done.
 _apply = super(torch.autograd.Function, CupyNorm).apply  # type: ignore[misc]
 # The engine would otherwise reach backward through a Python wrapper that only looks it up.
-CupyNorm._backward_cls.apply = CupyNorm.backward
+CupyNorm._backward_cls.apply = CupyNorm.backward  # type: ignore[attr-defined]

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from itertools import starmap
+from math import gcd
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from .. import _runtime
 from .._memory import OverlapCheck
 from .._operands import FORWARD_RESULTS
+from .._plan import ALIGNMENT
 from ._formula import Formula
 from ._settings import LABELS, Settings, Tensors, Wanted, allocate, problem_of
 
@@ -46,34 +48,40 @@ class KernelCall:
     """Everything about a call but its addresses."""
 
     def __init__(self, settings: Settings, tensors: Tensors, wanted: Wanted) -> None:
-        problem, x = problem_of(settings, tensors, wanted), tensors["x"]
-        self.fresh = tuple(name for name, _ in problem.fresh)
-        self._names = tuple(tensors)
-        self._recipes = [(spec.shape, spec.strides, getattr(torch, spec.dtype)) for _, spec in problem.fresh]
-        self._empty = empty = _empty_function(x.device)
-        self._stream = functools.partial(torch._C._cuda_getCurrentRawStream, x.get_device()) if x.is_cuda else int
-        self._written = [index for index, name in enumerate(tensors) if name in wanted.names]
-        self._check_overlap = OverlapCheck(problem, LABELS)
+        self._problem, self._device = problem_of(settings, tensors, wanted), tensors["x"].device
+        self.operands = tuple(name for name, _ in self._problem.operands)  # these tensors, then the fresh results
+
+    def returning(self, pick: Callable[[list[Any]], Any]) -> Callable[..., Any]:
+        """A function that takes the tensors, launches, and returns `pick` of all the operands and a final None."""
+        problem, device, empty = self._problem, self._device, _empty_function(self._device)
+        recipes = [(spec.shape, spec.strides, getattr(torch, spec.dtype)) for _, spec in problem.fresh]
+        names = self.operands[: problem.given]
+        written = [index for index, name in enumerate(names) if name in problem.results]
+        check_overlap = OverlapCheck(problem, LABELS)
+        is_cuda = device.type == "cuda"
+        stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if is_cuda else int
 
         def workspace(size: int) -> tuple[Tensor, int]:
             tensor = empty((size,), (1,), torch.uint8)
             return tensor, tensor.data_ptr()
 
-        self._launch = _runtime.Call(problem, x.get_device(), workspace).launch
+        call = _runtime.Call(problem, device.index if is_cuda else _runtime.HOST, workspace)
 
-    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Launch, and return every operand: these, then the fresh results."""
-        operands = [*tensors, *starmap(self._empty, self._recipes)]
-        addresses = [*map(_data_ptr, operands)]
-        if 0 in addresses:
-            _check_storage(dict(zip(self._names, tensors, strict=True)))
-        if self._written:
-            self._check_overlap(addresses)
-            for index in self._written:
-                if not tensors[index].is_inference():  # so that autograd notices if it had saved the old values
-                    torch.autograd.graph.increment_version(tensors[index])
-        self._launch(addresses, self._stream())
-        return operands
+        def run(*tensors: Tensor) -> Any:
+            operands: list[Any] = [*tensors, *starmap(empty, recipes)]
+            addresses = [*map(_data_ptr, operands)]
+            if 0 in addresses:
+                _check_storage(dict(zip(names, tensors, strict=True)))
+            if written:
+                check_overlap(addresses)
+                for index in written:
+                    if not tensors[index].is_inference():  # so that autograd notices if it had saved the old values
+                        torch.autograd.graph.increment_version(tensors[index])
+            (call.launch_aligned if gcd(ALIGNMENT, *addresses) == ALIGNMENT else call.launch)(addresses, stream())
+            operands.append(None)
+            return pick(operands)
+
+        return run
 
 
 def compute(settings: Settings, tensors: Tensors, wanted: Wanted) -> dict[str, Tensor]:
@@ -82,8 +90,13 @@ def compute(settings: Settings, tensors: Tensors, wanted: Wanted) -> dict[str, T
         return _by_formula(settings, tensors, wanted)
     given = list(tensors.values())
     key = (settings, wanted, *tensors, *layouts(given))
-    call = _prepared.get(key) or _prepared.keep(key, KernelCall(settings, tensors, wanted))
-    return dict(zip(call.fresh, call.run(given)[len(given) :], strict=True))
+    if (run := _prepared.get(key)) is None:
+        call, count = KernelCall(settings, tensors, wanted), len(given)
+        run = _prepared.keep(
+            key, call.returning(lambda found: dict(zip(call.operands[count:], found[count:-1], strict=True)))
+        )
+    fresh: dict[str, Tensor] = run(*given)
+    return fresh
 
 
 def _check_storage(tensors: Tensors) -> None:

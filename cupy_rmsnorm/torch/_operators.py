@@ -56,17 +56,21 @@ class Request(NamedTuple):
         return BACKWARD_RESULTS if self.backward else FORWARD_RESULTS
 
     def dispatch(self) -> dict[str, Tensor]:
-        tensors = [self.tensors.get(name) for name in self.input_names]
-        if self.backward:
-            mask = sum(1 << BACKWARD_RESULTS.index(name) for name in self.wanted.names)
-            found = norm_backward(*tensors, mask, *self.wanted[1:], *self.settings)
-        else:
-            found = norm(*tensors, *self.settings)
-        return {name: found[self.result_names.index(name)] for name in self.wanted.names}
+        if not self.backward:
+            return dispatch_forward(self.settings, self.tensors)
+        mask = sum(1 << BACKWARD_RESULTS.index(name) for name in self.wanted.names)
+        found = norm_backward(*map(self.tensors.get, BACKWARD_INPUTS), mask, *self.wanted[1:], *self.settings)
+        return {name: found[BACKWARD_RESULTS.index(name)] for name in self.wanted.names}
 
     def padded(self, found: Tensors) -> tuple[Tensor, ...]:
         x = self.tensors["x"]
         return tuple(found[name] if name in found else x.new_empty(0).detach() for name in self.result_names)
+
+
+def dispatch_forward(settings: Settings, tensors: Tensors) -> dict[str, Tensor]:
+    """Dynamo traces this, and in torch 2.6 it cannot follow Request's properties."""
+    found = norm(*[tensors.get(name) for name in FORWARD_INPUTS], *settings)
+    return {name: found[FORWARD_RESULTS.index(name)] for name in forward_results(settings, tensors, statistics=True)}
 
 
 def forward_request(settings: Settings, tensors: dict[str, Any]) -> Request:

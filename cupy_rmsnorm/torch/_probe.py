@@ -1,6 +1,7 @@
 """Recognising a norm by what it computes: its own forward runs on a stand-in, against each candidate recipe."""
 
 import copy
+import functools
 import inspect
 import itertools
 import math
@@ -80,7 +81,7 @@ class _Prober:
     def trial(self, rows: tuple[int, ...], dtypes: tuple[Any, Any] = (_F32, _F32), **changes: Any) -> _Trial:
         stand_in: Any = copy.copy(self.module)
         vars(stand_in).update({k: copy.copy(v) for k, v in vars(stand_in).items() if isinstance(v, (dict, list, set))})
-        stand_in.training = changes.get("training", True)
+        vars(stand_in).update({"training": True} | changes.get("attributes", {}))
         for name, shape in self.shapes.items():
             values = torch.randn(shape, generator=self.random, dtype=_F32).to(dtypes[1]).requires_grad_()
             (stand_in._parameters if name in stand_in._parameters else stand_in._buffers)[name] = values
@@ -159,7 +160,7 @@ class _Prober:
         recipe = next((each for each in self.structures() if self.explains(each, first)), None)
         if recipe is None:
             raise Unrecognised("it does not compute an RMSNorm over the last axis")
-        others = [self.trial(rows, training=False), self.trial(rows[1:]), self.trial((2, 3, 4))]
+        others = [self.trial(rows, attributes={"training": False}), self.trial(rows[1:]), self.trial((2, 3, 4))]
         if not (recipe["weight"] or recipe["bias"] or self.declared):
             others.append(self.trial(rows, shape=(2 * self.shape[0],)))
         if not all(self.explains(recipe, trial) for trial in others):
@@ -168,9 +169,13 @@ class _Prober:
             raise Unrecognised("its gradients are not an RMSNorm's")
         recipe["reshapes_one_token"] = not self.explains(recipe, self.trial((2, 1)))
 
-        trials = [self.trial(rows, dtypes) for dtypes in _DTYPE_PAIRS]
+        # Another eps shows that the attribute is the one in use. It is exact in 16 bits, to which torch 2.6 rounds it.
+        eps = recipe["eps"]
+        is_live = isinstance(eps, str) and getattr(self.module, eps) is not None
+        trial = functools.partial(self.trial, rows, attributes={eps: 2.0**-16} if is_live else {})
+        trials = [trial(dtypes) for dtypes in _DTYPE_PAIRS]
         if recipe["activation"] and self.signature[1].default is None:
-            trials += (ungated := [self.trial(rows, dtypes, count=1) for dtypes in ((_F32, _F32), *_DTYPE_PAIRS)])
+            trials += (ungated := [trial(dtypes, count=1) for dtypes in ((_F32, _F32), *_DTYPE_PAIRS)])
             recipe["gate_is_optional"] = ungated[0].output is not None
         for rounding, output, offset_is_rounded in itertools.product(
             ("once", "before_weight"), ("input", "promoted", "narrow weight"), (False, True)

@@ -11,7 +11,7 @@ from .._options import checked_options, integers, one_of
 from . import _autograd, _kernels, _sharding, _vmap  # noqa: F401  (the last two register rules)
 from ._eager import EagerCall, guards_suffice, is_plain, is_watched, remember
 from ._formula import Formula
-from ._operators import FORWARD_INPUTS, forward_request
+from ._operators import FORWARD_INPUTS, dispatch_forward, forward_request
 from ._settings import LABELS, Settings, Wanted, forward_results, present, problem_of
 
 _WRITTEN = ("y", "total", "scale_out")
@@ -107,17 +107,16 @@ def _general(normalized_shape: Any, options: tuple[Any, ...], operands: Sequence
 
 
 def _functional(settings: Settings, tensors: dict[str, Tensor], is_direct: bool) -> dict[str, Tensor]:
-    request = forward_request(settings, tensors)
     if torch.onnx.is_in_onnx_export():
         return Formula(settings, tensors, portable=True).forward(forward_results(settings, tensors, statistics=False))
     if torch.compiler.is_compiling():
-        return request.dispatch()
+        return dispatch_forward(settings, tensors)
     if torch._C._are_functorch_transforms_active():
         return _autograd.transformed(settings, tensors)
     if is_direct and not (_kernels.has_kernels(tensors["x"]) or settings.fp8 or settings.memory_efficient):
-        problem_of(*request)
+        problem_of(*forward_request(settings, tensors))
         return Formula(settings, tensors).forward(forward_results(settings, tensors, statistics=False))
-    return request.dispatch()
+    return dispatch_forward(settings, tensors)
 
 
 def _copied(name: str, target: Tensor, found: dict[str, Tensor]) -> Tensor:

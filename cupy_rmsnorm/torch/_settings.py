@@ -47,7 +47,8 @@ class Wanted(NamedTuple):
 
 
 def present(names: Sequence[str], tensors: Sequence[torch.Tensor | None]) -> dict[str, torch.Tensor]:
-    return {name: tensor for name, tensor in zip(names, tensors, strict=False) if tensor is not None}
+    """`tensors` may stop short of the names, or go on past them."""
+    return {names[index]: tensor for index, tensor in enumerate(tensors[: len(names)]) if tensor is not None}
 
 
 def forward_results(settings: Settings, given: Any, statistics: bool) -> tuple[str, ...]:

@@ -109,6 +109,8 @@ def test_export_round_trips(kernel_device, strict):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx(kernel_device, dynamo, tmp_path):
+    if dynamo and torch.__version__ < "2.7":
+        pytest.skip("this exporter does not yet tell a model that it is being exported")
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x = Block().to(kernel_device).eval(), torch.randn(5, 8, device=kernel_device)
     torch.onnx.export(model, (torch.randn_like(x),), str(tmp_path / "model.onnx"), dynamo=dynamo, input_names=["x"])
@@ -132,5 +134,6 @@ def test_tracers_and_modes_see_the_operator_after_an_eager_call(kernel_device):
         model(x)
         torch.autograd.grad(y, model.weight, y)
     assert norm in seen and norm_backward in seen
-    for traced in (torch.jit.trace(model, x), torch.fx.symbolic_trace(model), torch.jit.script(model)):
+    scripted = (torch.jit.trace(model, x), torch.jit.script(model)) if hasattr(torch.jit, "trace") else ()
+    for traced in (torch.fx.symbolic_trace(model), *scripted):
         close(traced(-x), wanted)

@@ -48,7 +48,8 @@ def _full(tensor):
 
 def data_parallel(mesh):
     device = mesh.device_type
-    for wrap in (torch.nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)):
+    has_fsdp = device == "cuda" or torch.__version__ >= "2.7"  # torch 2.6's cannot run on the CPU
+    for wrap in (torch.nn.parallel.DistributedDataParallel, *[lambda model: fully_shard(model, mesh=mesh)] * has_fsdp):
         whole = torch.nn.Sequential(
             ours.RMSNorm(6), torch.nn.RMSNorm(6, 1e-6), ours.LayerNormMLP(6, 8, device="cpu")
         ).to(device)

@@ -1,0 +1,62 @@
+"""python -m bench.report: rewrite the tables and the chart in docs/ from bench/results.json. Needs no GPU."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from .race import OURS, STREAM
+from .sections import SECTIONS
+
+RESULTS = Path(__file__).with_name("results.json")
+DOCS = Path(__file__).parent.parent / "docs"
+_MARKED = re.compile(r"(?s)(<!-- bench: (\w+) -->\n).*?(<!-- end -->)")
+_LINES = {OURS: "#d1495b", "cuDNN": "#00798c", "QuACK": "#edae49", "Inductor": "#66a182", "Liger": "#8d6a9f"}
+_LINES |= {"F.rms_norm": "#8d96a3"}
+
+
+def with_tables(page: str, results: dict[str, Any]) -> str:
+    """The page, with each marked stretch replaced by its section's table."""
+
+    def text(name: str) -> str:
+        if name != "environment":
+            return SECTIONS[name].markdown(results["sections"][name])
+        versions = ", ".join(f"{package} {version}" for package, version in results[name]["versions"].items())
+        return f"{results[name]['gpu']}; {versions}."
+
+    return _MARKED.sub(lambda match: f"{match[1]}{text(match[2])}\n{match[3]}", page)
+
+
+def draw_chart(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [row for row in results["sections"]["standard"] if math.prod(row["shape"]) >= 32 << 20]
+    rows = sorted((row for row in rows if "float32" not in row["name"]), key=lambda row: row["shape"][1])
+    figure = Figure(figsize=(11, 3.9), layout="constrained")
+    figure.suptitle(f"bfloat16 tensors of 64 to 128 MiB on an {results['environment']['gpu']}")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, direction in zip(panels, ("forward", "backward"), strict=True):
+        for name, colour in {**dict(reversed(_LINES.items())), STREAM: "black"}.items():
+            rates = [row["bytes"][direction] / row[direction].get(name, math.nan) / 1000 for row in rows]
+            label = {OURS: "cupy_rmsnorm", STREAM: "streaming ceiling"}.get(name, name)
+            style = "--" if name == STREAM else "o-"
+            axes.plot(rates, style, color=colour, label=label, markersize=4, linewidth=2.4 if name == OURS else 1.1)
+        axes.set_xticks(range(len(rows)), [str(row["shape"][1]) for row in rows], rotation=45)
+        axes.set(title=direction, xlabel="width", ylim=(0, None))
+        axes.grid(alpha=0.25)
+    panels[0].set_ylabel("GB/s")
+    handles, labels = panels[1].get_legend_handles_labels()
+    figure.legend(handles[::-1], labels[::-1], loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    results = json.loads(RESULTS.read_text("utf-8"))
+    for page in DOCS.glob("*.md"):
+        page.write_text(with_tables(page.read_text("utf-8"), results), "utf-8")
+    draw_chart(results, DOCS / "bandwidth.png")
+
+
+if __name__ == "__main__":
+    main()
