@@ -6,5 +6,6 @@ KERNEL(activation_forward, kThreads, 1) {
   wait_for_previous_kernel();
   if (!at.live) return;
   const Values a = load(args.hidden + at.a), b = kGated ? load(args.hidden + at.b) : a;
-  Bits::pack(Values::each([&](int i) { return Activated(args, a.at[i], b.at[i]).value; })).store(args.output + at.output);
+  const Values output = Values::each([&](int i) { return Activated(args, a.at[i], b.at[i]).value; });
+  Bits::pack(output).store(args.output + at.output);
 }

@@ -17,7 +17,9 @@ template <class T> struct ParameterGradients {
   }
 };
 
-DEVICE Statistics read_statistics(const Args& args, const Row& row) { return {row.read<Mean>(args), row.read<Rstd>(args)}; }
+DEVICE Statistics read_statistics(const Args& args, const Row& row) {
+  return {row.read<Mean>(args), row.read<Rstd>(args)};
+}
 
 template <class T> class BackwardRow {
  public:
@@ -46,6 +48,16 @@ template <class T> class BackwardRow {
     Values normalised = xhat(args, parameters, k);
     if constexpr (kCentered) normalised = tile.zero_padding(k, normalised);  // mean * rstd may overflow
     return GradientSums::each([&](int i) { return dot(g, i == 0 ? normalised : Values(1)); });
+  }
+
+  // Loads a row and its parameters, and sums over the span.
+  DEVICE GradientSums load_and_sum(const Args& args, const T& tile, const Row& row, Parameters<T>& parameters) {
+    load(args, tile, row);
+    statistics = read_statistics(args, row);
+    parameters.load(args, tile, row);
+    GradientSums parts[T::kVectors];
+    UNROLL for (int k = 0; k < T::kVectors; k++) parts[k] = sums(args, tile, parameters, k);
+    return SpanReducer<T, kRowSums>(tile)(parts);
   }
 
   DEVICE void add_to(ParameterGradients<T>& gradients, const Args& args, const Parameters<T>& parameters, int k) const {

@@ -75,7 +75,8 @@ template <class T> class Quantizer {
       y[k] = round_to<OutFormat>(y_at(k));
       const auto counted = tile.zero_padding(k, y[k]);
       largest[k] = Size(0);
-      UNROLL for (int i = 0; i < T::kElements; i++) largest[k].at[0] = larger(largest[k].at[0], magnitude(counted.at[i]));
+      UNROLL for (int i = 0; i < T::kElements; i++)
+        largest[k].at[0] = larger(largest[k].at[0], magnitude(counted.at[i]));
     }
   }
 

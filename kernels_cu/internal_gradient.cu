@@ -7,18 +7,12 @@ KERNEL(internal_gradient, RowTile::kThreads, kBlocksPerSm) {
   const Share share = Share::of_span(args, block_count() - 1 - block_index());
   const RowTile tile(args, share.span);
   const Row row(args, tile.row_in(share.walker), share.group);
-  SpanReducer<RowTile, kRowSums> reduce(tile);
   BackwardRow<RowTile> held;
   Parameters<RowTile> parameters;
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  held.load(args, tile, row);
-  held.statistics = read_statistics(args, row);
-  parameters.load(args, tile, row);
-  GradientSums parts[RowTile::kVectors];
-  UNROLL for (int k = 0; k < RowTile::kVectors; k++) parts[k] = held.sums(args, tile, parameters, k);
-  const GradientSums sums = reduce(parts);
+  const GradientSums sums = held.load_and_sum(args, tile, row, parameters);
   if (tile.leads())
     UNROLL for (int i = 0; i < kRowSums; i++) row.write<SpanSums>(args, sums.at[i], i * args.spans + share.span);
 }

@@ -83,7 +83,8 @@ struct Row {
   // For operands with a few values a row, such as rstd.
   template <class Op> DEVICE auto read(const Args& args, i64 col = 0) const {
     using Bits = Packet<typename Op::Format, 1>;
-    return (Op::kPresent && live ? Bits::load(element<Op>(args, col)) : Bits{}).template unpack<typename Op::Format>().at[0];
+    const Bits bits = Op::kPresent && live ? Bits::load(element<Op>(args, col)) : Bits{};
+    return bits.template unpack<typename Op::Format>().at[0];
   }
   template <class Op, class T> DEVICE void write(const Args& args, T value, i64 col = 0) const {
     if (Op::kPresent && live) Packet<typename Op::Format, 1>::pack(Vector<T, 1>(value)).store(element<Op>(args, col));

@@ -21,16 +21,20 @@ KERNEL(quantize, 256, 2) {
 
   Packet<Format, 8> square[8] = {};
   UNROLL for (int r = 0; r < 8; r++)
-    if (row + r < args.rows) square[r] = Packet<Format, 8>::load(args.matrix + ((row + r) * args.cols + col) * sizeof(Format));
+    if (row + r < args.rows)
+      square[r] = Packet<Format, 8>::load(args.matrix + ((row + r) * args.cols + col) * sizeof(Format));
   const float scale = fp8_scale(Packet<float, 1>::load(args.largest).unpack<float>().at[0], Fp8::kLargest);
   if (row == 0 && col == 0) Packet<float, 1>::pack(Vector<float, 1>(scale)).store(args.scale);
 
   Eight scaled[8];
   UNROLL for (int r = 0; r < 8; r++) {
     scaled[r] = square[r].unpack<float>() * rough_reciprocal(scale);
-    if (kByRows && row + r < args.rows) Packet<Fp8, 8>::pack(scaled[r]).store(args.by_rows + (row + r) * args.cols + col);
+    if (kByRows && row + r < args.rows)
+      Packet<Fp8, 8>::pack(scaled[r]).store(args.by_rows + (row + r) * args.cols + col);
   }
   if (kByColumns && row < args.rows)
-    UNROLL for (int c = 0; c < 8; c++)
-      Packet<Fp8, 8>::pack(Eight::each([&](int r) { return scaled[r].at[c]; })).store(args.by_columns + (col + c) * args.rows + row);
+    UNROLL for (int c = 0; c < 8; c++) {
+      const Eight column = Eight::each([&](int r) { return scaled[r].at[c]; });
+      Packet<Fp8, 8>::pack(column).store(args.by_columns + (col + c) * args.rows + row);
+    }
 }

@@ -34,7 +34,9 @@ KERNEL(row_totals, RowTile::kThreads, kBlocksPerSm) {
   const Totals totals = reduce(parts, Combine{});
 
   const auto sum_at = [&](Acc scale) { return totals.at[(scale == 1 ? 0 : scale < 1 ? 1 : 2) % kSums]; };
-  const Acc statistic = kStage == Stage::kMean ? mean_from(args, sum_at) : kStage == Stage::kRstd ? rstd_from(args, sum_at) : 0;
+  Acc statistic = 0;
+  if constexpr (kStage == Stage::kMean) statistic = mean_from(args, sum_at);
+  if constexpr (kStage == Stage::kRstd) statistic = rstd_from(args, sum_at);
   if (!tile.leads()) return;
   if constexpr (kStage == Stage::kMean) row.write<Mean>(args, statistic);
   if constexpr (kStage == Stage::kRstd) row.write<Rstd>(args, statistic);

@@ -30,19 +30,13 @@ DEVICE void write_rows(const Args& args, u32 block) {
   const Share share = Share::of_rows(args, block);
   const RowTile tile(args);
   const Row row = Row(args, tile.row_in(share.walker), share.group).within_grid<RowTile>();
-  SpanReducer<RowTile, kRowSums> reduce(tile);
   BackwardRow<RowTile> held;
   Parameters<RowTile> parameters;
   if (int(block) < kEarlyBlocks) held.prefetch(args, tile, row);
   wait_for_previous_kernel();
   let_next_kernel_start();
 
-  held.load(args, tile, row);
-  held.statistics = read_statistics(args, row);
-  parameters.load(args, tile, row);
-  GradientSums parts[RowTile::kVectors];
-  UNROLL for (int k = 0; k < RowTile::kVectors; k++) parts[k] = held.sums(args, tile, parameters, k);
-  const GradientSums sums = reduce(parts);
+  const GradientSums sums = held.load_and_sum(args, tile, row, parameters);
   held.stay_packed(args);
   parameters.stay_packed(args);
   UNROLL for (int k = 0; k < RowTile::kVectors; k++) held.store(args, tile, row, parameters, sums, k);

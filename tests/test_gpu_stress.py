@@ -12,14 +12,15 @@ import torch
 
 import cupy_rmsnorm
 from cupy_rmsnorm import _cupy, _runtime, reference
+from cupy_rmsnorm._kinds import to_numpy
 from cupy_rmsnorm.testing import assert_close
 from cupy_rmsnorm.torch import rms_norm
 
 from .backends import installed
-from .oracle import OPERATIONS, run
+from .oracle import OPERATIONS, assert_within_bounds, run
 
 pytestmark = pytest.mark.gpu
-huge = pytest.mark.xdist_group("huge")  # one at a time, since each takes up to 20 GB
+huge = pytest.mark.xdist_group("huge")  # one at a time, since each takes up to 25 GB
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -34,18 +35,21 @@ def give_memory_back():
 
 @huge
 @pytest.mark.parametrize("limits", ["", "staged"])
-def test_more_than_two_to_the_31_elements(limits):
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_more_than_two_to_the_31_elements(limits, operation):
     x, weight = randn(524289, 4096), randn(4096)
-    dy = torch.zeros_like(x)
+    dy = torch.zeros_like(x)  # so that only the last rows count towards dweight
     dy[-2:] = randn(2, 4096)
+    arrays = {"x": x, "weight": weight, "dy": dy}
+    arrays |= {"add": {"residual": dy, "dtotal": x}, "plain": {}, "layer": {}}.get(operation, {"gate": x})
+
+    def last_rows(tensors):
+        return {name: to_numpy(name, each[-2:] if len(each) == len(x) else each) for name, each in tensors.items()}
+
     with installed(f"gpu-{limits}"):
-        y, rstd = cupy_rmsnorm.rms_norm_forward(x, weight)
-        assert_close(y[-2:], reference.rms_norm(x[-2:], weight))
-        del y
-        dx, dweight, _ = cupy_rmsnorm.rms_norm_backward(dy, x, rstd, weight)
-    exact = reference.rms_norm_backward(dy[-2:], x[-2:], rstd[-2:], weight)
-    assert_close(dx[-2:], exact.dx, atol=1e-5)
-    assert_close(dweight, exact.dweight, atol=1e-5)
+        assert_within_bounds(last_rows(run(cupy_rmsnorm, operation, arrays)), operation, last_rows(arrays))
+        whole, tail = (cupy_rmsnorm.rms_norm_fp8(each, weight, block_size=128) for each in (x, x[-2:]))
+    assert torch.equal(whole.data[-2:].float(), tail.data.float()) and torch.equal(whole.scale[-2:], tail.scale)
 
 
 @huge
