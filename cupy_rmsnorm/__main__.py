@@ -71,10 +71,10 @@ def main() -> None:
 
     copies = 1 if xp is np else 64  # on a GPU, well past the L2 cache
     x, dy, weight = xp.asarray(np.tile(x, (copies, 1))), xp.asarray(np.tile(dy, (copies, 1))), xp.asarray(weight)
-    _, rstd = rms_norm_forward(x, weight)
+    spare, rstd = rms_norm_forward(x, weight)
     print(f"\n{len(x)} x {_COLS} bfloat16")
     for name, passes, call in (
-        ("copy", 2, x.copy),
+        ("copy", 2, lambda: xp.copyto(spare, x)),
         ("forward", 2, lambda: rms_norm_forward(x, weight)),
         ("backward", 3, lambda: rms_norm_backward(dy, x, rstd, weight)),
     ):

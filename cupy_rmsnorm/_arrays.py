@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import _formula, _runtime, _streams
-from ._dtypes import numpy_dtype
+from ._dtypes import converted, numpy_dtype
 from ._kinds import FOREIGN, Kind, View, kind_of
 from ._memory import OverlapCheck, view_at
 from ._operands import dense
@@ -107,5 +107,7 @@ class _HostCall:
             arrays["y"] = arrays["y"].view(numpy_dtype(fp8))
         with np.errstate(all="ignore"):
             # All are rounded before any is stored: a result may be the view of an input that another overwrites.
-            for name, values in {name: values.astype(arrays[name].dtype) for name, values in found.items()}.items():
+            for name, values in {
+                name: converted(each, arrays[name].dtype.name) for name, each in found.items()
+            }.items():
                 arrays[name][...] = values

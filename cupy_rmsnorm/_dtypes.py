@@ -15,6 +15,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
+def converted(values: Any, name: str) -> Any:
+    """NumPy values in another format. Narrower formats are reached through float32, as in the kernels and in torch."""
+    return values.astype(np.float32 if ITEMSIZE[name] < 4 else name).astype(numpy_dtype(name), copy=False)
+
+
 def dtype_name(dtype: Any) -> str:
     """The name of a NumPy, CuPy, JAX or torch dtype. Raises TypeError for anything else."""
     if type(dtype).__module__ == "torch":

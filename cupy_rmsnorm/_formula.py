@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ._dtypes import FP8_LARGEST, numpy_dtype, promoted, rounding_steps
+from ._dtypes import FP8_LARGEST, converted, promoted, rounding_steps
 from ._operands import OPERANDS, Role
 from ._problem import Problem
 
@@ -25,7 +25,7 @@ def evaluate(problem: Problem, inputs: Mapping[str, NDArray[Any]]) -> dict[str, 
 
 
 def _rounded(values: Floats, dtype: str | None) -> Floats:
-    return values if dtype is None else values.astype(numpy_dtype(dtype)).astype(np.float64)
+    return values if dtype is None else converted(values, dtype).astype(np.float64)
 
 
 class _Formula:

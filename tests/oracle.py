@@ -8,7 +8,7 @@ import numpy as np
 
 import cupy_rmsnorm
 from cupy_rmsnorm import reference
-from cupy_rmsnorm._dtypes import numpy_dtype, rounding_steps
+from cupy_rmsnorm._dtypes import converted, numpy_dtype, rounding_steps
 from cupy_rmsnorm.testing import assert_close
 
 BF16 = ml_dtypes.bfloat16
@@ -145,9 +145,7 @@ def _bounds(exact, operation, arrays, options):
         """How far apart two roundings of `values` can be, and the rounded values."""
         if dtype is None:
             return error, values
-        low, high, rounded = (
-            v.astype(numpy_dtype(dtype)).astype(float) for v in (values - error, values + error, values)
-        )
+        low, high, rounded = (converted(v, dtype).astype(float) for v in (values - error, values + error, values))
         return high - low + (error if numpy_dtype(dtype).itemsize >= accumulator.dtype.itemsize else 0), rounded
 
     before = after = 1.0

@@ -105,6 +105,12 @@ def test_the_offset_is_added_in_float32(backend):
     assert backend.get(y)[0].tolist() == [0.3671875, 0.734375, 1.1015625, 1.46875]
 
 
+def test_a_float64_total_reaches_float16_through_float32(backend):
+    just_above_a_tie, zero = np.float64([1 + 2**-11 + 2**-40]), np.float16([0])
+    _, total = cupy_rmsnorm.add_rms_norm(backend.put(just_above_a_tie), backend.put(zero))
+    assert backend.get(total).tolist() == [1]
+
+
 def test_the_residual_gets_both_gradients(backend):
     ones = backend.put(np.ones_like(A))
     _, total, rstd = cupy_rmsnorm.add_rms_norm_forward(backend.put(A), backend.put(np.zeros_like(A)))

@@ -111,7 +111,11 @@ void resume(Fiber* fiber) {
 
 std::vector<char>& shared_object(int rank, const void* key, size_t bytes) {
   std::vector<char>& object = blocks[rank].shared[key];
-  if (object.empty()) object.assign(bytes, char(0xff));  // NaN in every format
+  if (!object.empty()) return object;
+  object.assign(bytes, char(0xff));  // NaN in every format
+  size_t total = 0;
+  for (auto& [_, each] : blocks[rank].shared) total += each.size();
+  if (total > 48 << 10) fail("more than 48 KB of shared memory");
   return object;
 }
 
