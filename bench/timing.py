@@ -35,6 +35,7 @@ def device_microseconds(calls: Sequence[Callable[[], object]]) -> float:
     del graph, outputs
     if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] // 2:
         torch.cuda.empty_cache()  # a dead graph holds its pool until then
+        time.sleep(0.2)  # and the GPU is a tenth slower for a moment afterwards
     return best
 
 
@@ -50,7 +51,7 @@ def elapsed_milliseconds(call: Callable[[], object], repeats: int) -> float:
     return float(start.elapsed_time(end)) / repeats
 
 
-def host_microseconds(calls: dict[str, Callable[[], object]], repeats: int, turns: int = 40) -> dict[str, float]:
+def host_microseconds(calls: dict[str, Callable[[], object]], repeats: int, turns: int = 100) -> dict[str, float]:
     """Each call's least time to issue. They take turns, so that the machine's moods reach all alike."""
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(turns):
