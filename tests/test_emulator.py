@@ -21,7 +21,9 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(fault):
+def test_a_planted_fault_is_caught(fault, monkeypatch):
+    # A broken kernel overshoots by whole tiles, which would reach past the usual guards into this process's heap.
+    monkeypatch.setattr("tests.backends.GUARD", 1 << 20)
     *edit, shape = FAULTS[fault]
     with Backend("emulator") as sound:
         check(sound, Case(shape))
