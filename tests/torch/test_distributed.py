@@ -138,6 +138,7 @@ def main(place, rank, size, store):
             for check in (sharded_tensors, data_parallel, sequence_parallel, tensor_parallel):
                 torch.manual_seed(0)
                 check(mesh)
+    dist.barrier()  # no rank may leave while another still talks to it
     dist.destroy_process_group()
     print("all match")
 
