@@ -58,7 +58,7 @@ def run(
         _streams.keep_alive(views, stream, device)
 
     if home is FOREIGN:
-        found = {name: home.hand_back(result, x, device) for name, result in found.items()}
+        found = {name: FOREIGN.hand_back(result, x, device) for name, result in found.items()}
     for name in call.written:
         found[name] = arrays[name]
         kinds[name].wrote(arrays[name], device)

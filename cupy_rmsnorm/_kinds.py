@@ -62,9 +62,6 @@ class Kind:
         array: Any = np.ndarray(shape, dtype, np.empty(size, np.uint8), 0, strides if size else None)
         return array, array.ctypes.data
 
-    def hand_back(self, result: Any, like: Any, device: int) -> Any:
-        return result
-
     def wrote(self, array: Any, device: int) -> None:
         """Called once a kernel that writes `array` is launched."""
 
@@ -164,9 +161,6 @@ class TorchKind(ForeignKind):
         spec, dtype, device = recipe
         tensor = sys.modules["torch"].empty_strided(spec.shape, spec.strides, dtype=dtype, device=device)
         return tensor, tensor.data_ptr()
-
-    def hand_back(self, result: Any, like: Any, device: int) -> Any:
-        return result
 
     def wrote(self, array: Any, device: int) -> None:
         if not array.is_inference():  # so that autograd notices if it had saved the old values

@@ -33,8 +33,7 @@ class _Trial(NamedTuple):
 
 
 def recognise(module: torch.nn.Module) -> Recipe:
-    if next(module.children(), None) is not None:
-        raise Unrecognised("it has submodules")
+    """`module` must have no submodules."""
     signature = list(inspect.signature(type(module).forward).parameters.values())[1:]
     if not 1 <= len(signature) <= 2 or any(p.kind is not p.POSITIONAL_OR_KEYWORD for p in signature):
         raise Unrecognised("its forward takes more than an input and a gate")
