@@ -188,10 +188,12 @@ DEVICE void send_mail(u32* to, u32 word, u64* mailbox, int rank) {
       " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [box];}"
       :: "r"(shared_address(to)), "r"(word), "r"(shared_address(mailbox)), "r"(rank) : "memory");
 }
+// Mail comes from other blocks, so the default scope of one block would not order it before the reads that follow.
 DEVICE void wait_for_mail(u64* mailbox, u32 parity) {
   u32 arrived;
   do {
-    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
+                 " selp.u32 %0, 1, 0, p;}"
                  : "=r"(arrived) : "r"(shared_address(mailbox)), "r"(parity) : "memory");
   } while (!arrived);
 }
