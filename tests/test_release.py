@@ -70,10 +70,10 @@ def test_what_version_0_1_saved_still_loads():
 LAYERS = """
 _dtypes _operands _options _problem _layout _tiles _source _launch _plan _driver _cupy _gpu _runtime _formula _memory
 _dlpack _kinds _streams _arrays _api caffe2 reference testing __init__ __main__
-torch._settings torch._formula torch._kernels torch._operators torch._vmap torch._sharding torch._autograd torch._eager
-torch._route torch._functions torch._modules torch.apex torch._recipe torch._probe torch._patch
-torch._mlp._elementwise torch._mlp._parallel torch._mlp._precision torch._mlp._delivery torch._mlp._function
-torch._mlp._module torch._mlp.__init__ torch.__init__
+torch._settings torch._formula torch._unrolled torch._kernels torch._operators torch._vmap torch._sharding
+torch._autograd torch._eager torch._route torch._functions torch._modules torch.apex torch._recipe torch._probe
+torch._patch torch._mlp._elementwise torch._mlp._parallel torch._mlp._precision torch._mlp._delivery
+torch._mlp._function torch._mlp._module torch._mlp.__init__ torch.__init__
 """
 
 

@@ -1,7 +1,6 @@
 """Eager calls on plain tensors, where host time matters: one guard, the allocations and the launch."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from ._autograd import Tape
-from ._kernels import KernelCall, layouts
-from ._settings import Settings, Tensors, Wanted, forward_results
+from ._kernels import kernel_call, layouts
+from ._settings import Settings, Tensors, Wanted, forward_results, problem_of
+from ._unrolled import Returned
 
 # Layouts remembered for one shape and set of options.
 _MOST_LAYOUTS = 8
@@ -67,21 +67,18 @@ class EagerCall:
 
     def __init__(self, settings: Settings, tensors: Tensors, trains: bool) -> None:
         results = forward_results(settings, tensors, statistics=trains)
-        kernels = KernelCall(settings, tensors, Wanted(results))
-        public = [name for name in results if name not in ("rstd", "mean")]
-
-        def pick(*names: str) -> Callable[[list[Any]], Any]:
-            return operator.itemgetter(*map(kernels.operands.index, names))
-
+        problem, device = problem_of(settings, tensors, Wanted(results)), tensors["x"].device
+        public = tuple(name for name in results if name not in ("rstd", "mean"))
+        if trains and settings.memory_efficient:
+            public += ("rstd",)  # backward then multiplies by it, so a second derivative must flow through it
+        self.has_several = len(public) > 1
+        returned: Returned = public if self.has_several else public[0]
         if not trains:
-            self.run = kernels.returning(pick(*public))
+            self.run = kernel_call(problem, device, returned)
             return
         self.tape = Tape.of(settings, tensors)
         self.backwards: list[Any] = []
-        self.launch, self.pick_saved = kernels.returning(tuple), pick(*self.tape.saved)
-        # Backward then multiplies by the saved rstd, so a second derivative must flow through it.
-        returned = [*public, "rstd"] if settings.memory_efficient else public
-        self.pick_returned, self.has_several = pick(*returned), len(returned) > 1
+        self.launch = kernel_call(problem, device, (returned, self.tape.saved))
         self.run = self._train_hiding_rstd if settings.memory_efficient else functools.partial(_apply, self)
 
     def _train_hiding_rstd(self, *tensors: Tensor) -> Any:
@@ -96,9 +93,8 @@ class EagerCall:
         is_direct = not (is_watched() or is_grad_enabled()) and all(map(is_plain, tensors.values()))
         if not is_direct or "dy" not in tensors or "drstd" in tensors:
             return None, *tape.backward(saved, gradients, needs[1:])
-        kernels = KernelCall(tape.settings, tensors, tape.wanted(needs[1:]))
-        places = [kernels.operands.index(name) if name else -1 for name in tape.gradient_names(needs[1:])]
-        run = kernels.returning(operator.itemgetter(-1, *places))
+        problem = problem_of(tape.settings, tensors, tape.wanted(needs[1:]))
+        run = kernel_call(problem, tensors["x"].device, (None, *tape.gradient_names(needs[1:])))
         remember(self.backwards, list(tensors.values()), run, (len(tensors), needs))
         return run(*tensors.values())
 
@@ -106,12 +102,11 @@ class EagerCall:
 class CupyNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: EagerCall, *tensors: Tensor) -> Any:
-        operands = call.launch(*tensors)
+        returned, ctx.to_save = call.launch(*tensors)  # setting it is all that save_for_backward does
         ctx.call = call
-        ctx.to_save = call.pick_saved(operands)  # all that save_for_backward does
         if call.has_several:
             ctx.set_materialize_grads(False)
-        return call.pick_returned(operands)
+        return returned
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:

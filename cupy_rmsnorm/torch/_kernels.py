@@ -2,8 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from itertools import starmap
-from math import gcd
 from typing import Any
 
 import torch
@@ -12,12 +10,12 @@ from torch import Tensor
 from .. import _runtime
 from .._memory import OverlapCheck
 from .._operands import FORWARD_RESULTS
-from .._plan import ALIGNMENT
+from .._problem import Problem
 from ._formula import Formula
 from ._settings import LABELS, Settings, Tensors, Wanted, allocate, problem_of
+from ._unrolled import Returned, unrolled
 
 _prepared = _runtime.Cache()
-_data_ptr = Tensor.data_ptr
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -44,44 +42,29 @@ def _empty_function(device: torch.device) -> Callable[[Any, Any, torch.dtype], T
     return lambda shape, strides, dtype: (direct if current() == index else anywhere)(shape, strides, dtype)
 
 
-class KernelCall:
-    """Everything about a call but its addresses."""
+def kernel_call(problem: Problem, device: torch.device, returned: Returned) -> Callable[..., Any]:
+    """Prepare all of a call but its addresses. The result takes the given operands, and launches."""
+    empty, is_cuda = _empty_function(device), device.type == "cuda"
+    recipes = {name: (spec.shape, spec.strides, getattr(torch, spec.dtype)) for name, spec in problem.fresh}
+    given = tuple(name for name, _ in problem.operands[: problem.given])
+    written = [index for index, name in enumerate(given) if name in problem.results]
+    check_overlap = OverlapCheck(problem, LABELS)
+    stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if is_cuda else int
 
-    def __init__(self, settings: Settings, tensors: Tensors, wanted: Wanted) -> None:
-        self._problem, self._device = problem_of(settings, tensors, wanted), tensors["x"].device
-        self.operands = tuple(name for name, _ in self._problem.operands)  # these tensors, then the fresh results
+    def workspace(size: int) -> tuple[Tensor, int]:
+        tensor = empty((size,), (1,), torch.uint8)
+        return tensor, tensor.data_ptr()
 
-    def returning(self, pick: Callable[[list[Any]], Any]) -> Callable[..., Any]:
-        """A function that takes the tensors, launches, and returns `pick` of all the operands and a final None."""
-        problem, device, empty = self._problem, self._device, _empty_function(self._device)
-        recipes = [(spec.shape, spec.strides, getattr(torch, spec.dtype)) for _, spec in problem.fresh]
-        names = self.operands[: problem.given]
-        written = [index for index, name in enumerate(names) if name in problem.results]
-        check_overlap = OverlapCheck(problem, LABELS)
-        is_cuda = device.type == "cuda"
-        stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if is_cuda else int
+    def check(addresses: Sequence[int], *tensors: Tensor) -> None:
+        if 0 in addresses:
+            _check_storage(dict(zip(given, tensors, strict=True)))
+        check_overlap(addresses)
+        for index in written:
+            if not tensors[index].is_inference():  # so that autograd notices if it had saved the old values
+                torch.autograd.graph.increment_version(tensors[index])
 
-        def workspace(size: int) -> tuple[Tensor, int]:
-            tensor = empty((size,), (1,), torch.uint8)
-            return tensor, tensor.data_ptr()
-
-        call = _runtime.Call(problem, device.index if is_cuda else _runtime.HOST, workspace)
-
-        def run(*tensors: Tensor) -> Any:
-            operands: list[Any] = [*tensors, *starmap(empty, recipes)]
-            addresses = [*map(_data_ptr, operands)]
-            if 0 in addresses:
-                _check_storage(dict(zip(names, tensors, strict=True)))
-            if written:
-                check_overlap(addresses)
-                for index in written:
-                    if not tensors[index].is_inference():  # so that autograd notices if it had saved the old values
-                        torch.autograd.graph.increment_version(tensors[index])
-            (call.launch_aligned if gcd(ALIGNMENT, *addresses) == ALIGNMENT else call.launch)(addresses, stream())
-            operands.append(None)
-            return pick(operands)
-
-        return run
+    call = _runtime.Call(problem, device.index if is_cuda else _runtime.HOST, workspace)
+    return unrolled(given, tuple(recipes), bool(written), returned)(call, empty, stream, check, *recipes.values())
 
 
 def compute(settings: Settings, tensors: Tensors, wanted: Wanted) -> dict[str, Tensor]:
@@ -90,13 +73,12 @@ def compute(settings: Settings, tensors: Tensors, wanted: Wanted) -> dict[str, T
         return _by_formula(settings, tensors, wanted)
     given = list(tensors.values())
     key = (settings, wanted, *tensors, *layouts(given))
-    if (run := _prepared.get(key)) is None:
-        call, count = KernelCall(settings, tensors, wanted), len(given)
-        run = _prepared.keep(
-            key, call.returning(lambda found: dict(zip(call.operands[count:], found[count:-1], strict=True)))
-        )
-    fresh: dict[str, Tensor] = run(*given)
-    return fresh
+    if (prepared := _prepared.get(key)) is None:
+        problem = problem_of(settings, tensors, wanted)
+        fresh = tuple(name for name, _ in problem.fresh)
+        prepared = _prepared.keep(key, (fresh, kernel_call(problem, tensors["x"].device, fresh)))
+    fresh, run = prepared
+    return dict(zip(fresh, run(*given), strict=True))
 
 
 def _check_storage(tensors: Tensors) -> None:
