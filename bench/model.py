@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import importlib.util
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 import cupy_rmsnorm.torch as ours
 
 from .section import Bar, Rows, Section, Table
-from .timing import elapsed_milliseconds, host_microseconds
+from .timing import elapsed_milliseconds, host_turns
 
 BATCH, TOKENS, VOCABULARY = 8, 2048, 32000
 PATCHED, LEAN = "patched", "patched, memory_efficient"
@@ -87,7 +88,13 @@ def _measure() -> dict[str, Any]:
             name: functools.partial(decode, model, model(tokens[:1, :128]).past_key_values)
             for name, model in models.items()
         }
-        return {"training": training, "decoding": host_microseconds(calls, repeats=1, turns=60)}
+        turns = host_turns(calls, repeats=1, turns=150)
+    # The least times of two copies of one model differ by up to 2%; the median ratio within a turn, by under 1%.
+    ratios = {name: [a / b for a, b in zip(times, turns["F.rms_norm"], strict=True)] for name, times in turns.items()}
+    decoding = {
+        name: {"us": statistics.median(turns[name]), "ratio": statistics.median(ratios[name])} for name in turns
+    }
+    return {"training": training, "decoding": decoding}
 
 
 def _bars(rows: Rows) -> Iterator[Bar]:
@@ -98,17 +105,19 @@ def _bars(rows: Rows) -> Iterator[Bar]:
         yield Bar(
             f"memory_efficient, peak over {name}'s", training[LEAN]["peak_bytes"] / training[name]["peak_bytes"], 0.999
         )
-    yield Bar("decoding, time over F.rms_norm's", decoding[PATCHED] / decoding["F.rms_norm"], 1.0)
+    yield Bar("decoding, time over F.rms_norm's", decoding[PATCHED]["ratio"], 1.0)
 
 
 def _table(rows: Rows) -> Table:
-    yield ["norm", "training step, ms", "peak memory, GiB", "one token, ms"]
+    yield ["norm", "training step, ms", "peak memory, GiB", "one token, ms", "one token, over F.rms_norm"]
     for name, found in rows[0]["training"].items():
+        token = rows[0]["decoding"][name]
         yield [
             name,
             f"{found['ms']:.1f}",
             f"{found['peak_bytes'] / 2**30:.1f}",
-            f"{rows[0]['decoding'][name] / 1000:.1f}",
+            f"{token['us'] / 1000:.1f}",
+            f"{token['ratio']:.3f}",
         ]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -51,17 +52,22 @@ def elapsed_milliseconds(call: Callable[[], object], repeats: int) -> float:
     return float(start.elapsed_time(end)) / repeats
 
 
-def host_microseconds(calls: dict[str, Callable[[], object]], repeats: int, turns: int = 100) -> dict[str, float]:
-    """Each call's least time to issue. They take turns, so that the machine's moods reach all alike."""
-    best = dict.fromkeys(calls, float("inf"))
+def host_turns(calls: dict[str, Callable[[], object]], repeats: int, turns: int) -> dict[str, list[float]]:
+    """Microseconds to issue each call, in each turn. In shuffled turns, the machine's moods reach all alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)
     for _ in range(turns):
-        for name, call in calls.items():
+        for name, call in order.sample(list(calls.items()), len(calls)):
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(repeats):
                 call()
-            best[name] = min(best[name], (time.perf_counter() - start) / repeats * 1e6)
-    return best
+            times[name].append((time.perf_counter() - start) / repeats * 1e6)
+    return times
+
+
+def host_microseconds(calls: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    return {name: min(times) for name, times in host_turns(calls, repeats, turns=100).items()}
 
 
 @contextlib.contextmanager
