@@ -1,7 +1,7 @@
 """The Python that runs on every call, written out for its operands.
 
 A loop over the operands costs little in a timing loop. Between a model's other operators, where the processor's caches
-are cold, it costs about 3% of a decoded token.
+are cold, it costs about 2% of a decoded token.
 """
 
 import functools
