@@ -7,6 +7,8 @@ from cuda.bindings import nvrtc
 
 from cupy_rmsnorm import _source
 
+VERSION = nvrtc.nvrtcVersion()[1:]
+
 
 class Compiled(NamedTuple):
     registers: int

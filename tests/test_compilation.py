@@ -11,7 +11,7 @@ from cupy_rmsnorm._plan import plan
 from cupy_rmsnorm.torch._mlp import _elementwise
 
 from .backends import H100, LIMITS
-from .nvrtc import compile_variant
+from .nvrtc import VERSION, compile_variant
 from .oracle import OPERATIONS
 from .problems import problem
 
@@ -34,6 +34,8 @@ class Recorder:
 
 @pytest.mark.parametrize("arch", GPUS)
 def test_every_kernel_compiles(arch, monkeypatch):
+    if arch == 120 and VERSION < (12, 8):
+        pytest.skip("sm_120 needs NVRTC 12.8")
     recorder, hidden = Recorder(GPUS[arch]), torch.ones(16, 32, dtype=torch.bfloat16)
     monkeypatch.setitem(_runtime.devices, _runtime.HOST, recorder)
     monkeypatch.setattr(_elementwise, "_launchers", _runtime.Cache())
@@ -74,6 +76,7 @@ SPILL_CASES = [
 ]
 
 
+@pytest.mark.xfail(VERSION < (12, 8), reason="NVRTC 12.4, which torch 2.6 brings, spills a few bytes in some")
 @pytest.mark.parametrize("case", SPILL_CASES, ids=str)
 def test_fused_kernels_do_not_spill_or_flush_on_sm_90(case):
     for backward in (False, True)[: 1 + (case.get("operation") != "fp8")]:

@@ -44,7 +44,7 @@ def test_the_public_names_and_signatures_are_pinned():
     """A release may add lines to the file, and arguments with defaults to a line. Nothing else may change."""
     schemas = [str(getattr(torch.ops.cupy_rmsnorm, name).default._schema) for name in ("norm", "norm_backward")]
     found = [*public_signatures(), *public_signatures(ours), *schemas]
-    assert found == (DATA / "public_api.txt").read_text().splitlines()
+    assert found == (DATA / "public_api.txt").read_text("utf-8").splitlines()
 
 
 def test_what_version_0_1_saved_still_loads():

@@ -34,7 +34,11 @@ def _build(text, *flags):
 
 @functools.cache
 def _launcher():
-    text = (HERE / "scheduler.cpp").read_text().replace('#include "scheduler.h"', (HERE / "scheduler.h").read_text())
+    text = (
+        (HERE / "scheduler.cpp")
+        .read_text("utf-8")
+        .replace('#include "scheduler.h"', (HERE / "scheduler.h").read_text("utf-8"))
+    )
     launch = ctypes.CDLL(_build(text, "-O2"), ctypes.RTLD_GLOBAL).emulate_launch
     launch.restype = ctypes.c_char_p
     return launch
@@ -42,9 +46,9 @@ def _launcher():
 
 @functools.cache
 def _entry(variant, flags, edits):
-    replacements = {name: (HERE / name).read_text() for name in ("intrinsics.cuh", "scheduler.h")}
+    replacements = {name: (HERE / name).read_text("utf-8") for name in ("intrinsics.cuh", "scheduler.h")}
     for name, old, new in edits:
-        text = (_source.KERNELS / name).read_text()
+        text = (_source.KERNELS / name).read_text("utf-8")
         assert old in text, f"{name} no longer has {old!r}"
         replacements[name] = text.replace(old, new)
     _launcher()

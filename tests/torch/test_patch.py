@@ -105,7 +105,7 @@ def norm_classes():
     scope = {"torch": torch, "nn": torch.nn, "F": F, "ACT2FN": transformers.activations.ACT2FN, **vars(typing)}
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
         for indent, text in re.findall(
-            r"(?m)^( *)(class \w*(?:Norm|NormGated)\(.*\n(?:\1 .*\n|\n)+)", path.read_text()
+            r"(?m)^( *)(class \w*(?:Norm|NormGated)\(.*\n(?:\1 .*\n|\n)+)", path.read_text("utf-8")
         ):
             node = ast.parse(f"if 1:\n{indent}{text}" if indent else text).body[0]
             node = node.body[0] if indent else node
