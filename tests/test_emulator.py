@@ -13,6 +13,7 @@ FAULTS = {
     "barrier of a row's sum": ("reduce.cuh", "      block_barrier();\n", "", (40, 1024)),
     "barrier of the column sums": ("column_sums.cuh", "if (k > 0) block_barrier();", "", (700, 1024)),
     "wait for the cluster": ("reduce.cuh", "if (turn == 0) cluster_wait();", "", (2, 40000)),
+    "wait for the mail": ("reduce.cuh", "wait_for_mail(mailbox, turn / 2 % 2);", "", (2, 40000)),
     "wait for the previous kernel": ("fused_forward.cu", "wait_for_previous_kernel();", "", (3, 64)),
     "bound on the rows": ("fragment.cuh", "if (live && tile.holds(k)) packet", "if (tile.holds(k)) packet", (63, 64)),
     "bound on the columns": ("fragment.cuh", "if (live && tile.holds(k)) packet", "if (live) packet", (3, 56)),

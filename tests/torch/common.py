@@ -39,6 +39,11 @@ WRITTEN_OUT = {
 }
 
 
+def example(device, dtype=torch.float32, weight_dtype=None):
+    x = torch.tensor([1.0, 2, 3, 4], dtype=dtype, device=device, requires_grad=True)
+    return x, torch.ones(4, dtype=weight_dtype or dtype, device=device, requires_grad=True)
+
+
 def inputs(device, shape=(3, 8), dtype=torch.float64, parameter_axes=1):
     shapes = (shape, shape, shape[-parameter_axes:], shape[-parameter_axes:])
     x, other, weight, bias = (torch.randn(each, dtype=dtype, device=device) for each in shapes)

@@ -1,17 +1,13 @@
-"""The torch functions and modules, called eagerly."""
+"""The torch functions, called eagerly."""
 
-import copy
 import gc
-import io
 import itertools
-import pickle
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close as close
-from torch.utils.checkpoint import checkpoint
 
 import cupy_rmsnorm.torch as ours
 from cupy_rmsnorm import _kinds, reference
@@ -19,14 +15,9 @@ from cupy_rmsnorm.testing import assert_close
 
 from ..oracle import OPERATIONS, Case, assert_within_bounds
 from ..test_hard_inputs import DX, Y, near
-from .common import EPS, WRITTEN_OUT, fused, inputs, results
+from .common import EPS, WRITTEN_OUT, example, fused, inputs, results
 
 every_operation = pytest.mark.parametrize("operation", OPERATIONS)
-
-
-def example(device, dtype=torch.float32, weight_dtype=None):
-    x = torch.tensor([1.0, 2, 3, 4], dtype=dtype, device=device, requires_grad=True)
-    return x, torch.ones(4, dtype=weight_dtype or dtype, device=device, requires_grad=True)
 
 
 @every_operation
@@ -282,42 +273,6 @@ def test_memory_efficient_stays_finite_where_the_weight_is_zero(device):
     )
     with pytest.raises(ValueError, match="memory_efficient is True, but a gated norm"):
         fused("gate_after", memory_efficient=True)(x, other, weight, bias)
-
-
-@pytest.mark.parametrize(
-    ("name", "options"), [("RMSNorm", {"eps": EPS}), ("LayerNorm", {}), ("LayerNorm", {"bias": False})]
-)
-def test_a_module_stands_in_for_torchs(device, name, options):
-    theirs = getattr(torch.nn, name)((3, 8), **options, device=device)
-    torch.nn.init.normal_(theirs.weight)
-    with torch.device("meta"):
-        module = getattr(ours, name)((3, 8), **options)
-        assert module(torch.empty(5, 3, 8)).shape == (5, 3, 8)
-    module.to_empty(device=device).load_state_dict(theirs.state_dict())
-    assert isinstance(module, type(theirs)) and repr(module) == repr(theirs)
-    x = torch.randn(5, 3, 8, device=device, requires_grad=True)
-    torch.save(module, saved := io.BytesIO())
-    loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
-    for each in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)), loaded):
-        close(results(lambda x, _: each(x), (x, each.weight)), results(lambda x, _: theirs(x), (x, theirs.weight)))  # noqa: B023
-    with torch.inference_mode():
-        close(module(x + 0), theirs(x))
-    for use_reentrant in (False, True):
-        x.grad = None
-        checkpoint(module, x, use_reentrant=use_reentrant).square().sum().backward()
-        close(x.grad, torch.autograd.grad(theirs(x).square().sum(), x)[0])
-
-
-def test_a_modules_options(device):
-    module = ours.RMSNorm(
-        4, EPS, device=device, bias=True, weight_offset=1, rounding="before_weight", out_dtype=torch.float64
-    )
-    assert module.weight.tolist() == module.bias.tolist() == [0] * 4 and "weight_offset=1" in repr(module)
-    y = module(example(device)[0])
-    assert y.dtype == torch.float64 and y.tolist() == near(Y)
-    assert not ours.RMSNorm(4, elementwise_affine=False, bias=True).state_dict()
-    with pytest.raises(ValueError, match="rounding is 'twice'"):
-        ours.RMSNorm(4, rounding="twice")
 
 
 def test_a_jagged_tensor(device):

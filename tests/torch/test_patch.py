@@ -1,4 +1,4 @@
-"""patch and unpatch, on hand-made modules and on transformers."""
+"""patch and unpatch, on small modules of our own and on transformers."""
 
 import ast
 import copy
