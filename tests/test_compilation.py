@@ -76,11 +76,15 @@ SPILL_CASES = [
 ]
 
 
-@pytest.mark.xfail(VERSION < (12, 8), reason="NVRTC 12.4, which torch 2.6 brings, spills a few bytes in some")
 @pytest.mark.parametrize("case", SPILL_CASES, ids=str)
 def test_fused_kernels_do_not_spill_or_flush_on_sm_90(case):
+    spilled_bytes = 0
     for backward in (False, True)[: 1 + (case.get("operation") != "fp8")]:
         variant = plan(problem(**case, backward=backward), H100).launches[0].variant
         compiled = compile_variant(variant, 90)
-        assert variant.kernel.startswith(("fused", "short")) and compiled.spilled_bytes == 0
+        assert variant.kernel.startswith(("fused", "short"))
         assert not re.search(r"\b(add|sub|mul|fma|div|cvt)\S*\.ftz", compiled.ptx)
+        spilled_bytes += compiled.spilled_bytes
+    if VERSION == (12, 4) and 0 < spilled_bytes <= 12:
+        pytest.xfail("NVRTC 12.4, which torch 2.6 brings, spills a few bytes")
+    assert spilled_bytes == 0
