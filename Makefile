@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The torch that the tests install. Set it empty to take the newest, or to keep the one that is there.
 TORCH ?= torch==2.13.0
 # cuda12 or cuda13, as the driver needs; nothing without a driver.
-CUDA = $(shell $(BIN)/python -c 'from cupy_rmsnorm._cupy import matching_extra; print(matching_extra() or "")')
+CUDA = $(shell $(BIN)/python -c 'from cupy_rmsnorm._runtime.compiler import matching_extra; print(matching_extra() or "")')
 COMMA := ,
 SANITIZED = CUPY_RMSNORM_TEST_SANITIZED=1
 # sanitize and asan run in this interpreter, so that they also work where nothing can be installed.

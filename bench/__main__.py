@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from cupy_rmsnorm import _driver
+from cupy_rmsnorm._runtime import driver
 
 from .sections import SECTIONS
 
 
 def environment() -> dict[str, Any]:
-    versions = {"python": platform.python_version(), "CUDA driver": f"{_driver.version() / 1000:.1f}"}
+    versions = {"python": platform.python_version(), "CUDA driver": f"{driver.version() / 1000:.1f}"}
     for name in ("cupy_rmsnorm", "torch", "cupy", "triton", "transformers", "cudnn", "quack", "flashinfer"):
         with contextlib.suppress(ImportError):
             versions[name] = importlib.import_module(name).__version__
@@ -63,8 +63,6 @@ def main(arguments: list[str] | None = None) -> int:
     shown = {name: rows for name, rows in results["sections"].items() if name in names}
     for name, rows in shown.items():
         print(f"\n{name}, on an {results['environment']['gpu']}\n\n{SECTIONS[name].markdown(rows)}")
-        for peer, reason in {peer: why for row in rows for peer, why in row.get("left_out", {}).items()}.items():
-            print(f"{peer} was left out of some rows: {reason}")
     bars = [bar for name, rows in shown.items() for bar in SECTIONS[name].bars(rows)]
     missed = [bar for bar in bars if not bar.is_met]
     print(f"\n{len(bars) - len(missed)} of {len(bars)} bars are met.", *(f"MISSED {bar}" for bar in missed), sep="\n")

@@ -33,7 +33,8 @@ def by_autograd(function: Function) -> Contestant:
         outputs = found if isinstance(found, tuple) else (found,)
         if not outputs[0].requires_grad:
             return outputs, None
-        return outputs, lambda gradients: torch.autograd.grad(outputs, inputs, gradients, retain_graph=True)
+        leaves = [tensor for tensor in inputs if tensor.requires_grad]
+        return outputs, lambda gradients: torch.autograd.grad(outputs, leaves, gradients, retain_graph=True)
 
     return run
 

@@ -1,11 +1,12 @@
-"""Time spent in Python and the driver, at 8 × 28 × 1024, where the GPU waits for the host."""
+"""Time spent in Python and the driver, at width 1024, where the GPU waits for the host."""
 
 import functools
 import os
+import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ import torch.nn.functional as F
 
 import cupy_rmsnorm
 import cupy_rmsnorm.torch as ours
-from cupy_rmsnorm._cupy import cupy
+from cupy_rmsnorm._runtime.compiler import cupy
 
 from .section import Bar, Rows, Section, Table
-from .timing import host_microseconds
+from .timing import TURNS, host_microseconds
 from .workloads import EPS
 
 SHAPE, CHAIN = (8, 28, 1024), 20
+_UNSEEN = 20  # row counts in each turn
 _NORMS: dict[str, Any] = {"ours": ours.rms_norm, "other": F.rms_norm}
 _FIRST_CALL = """
 import time, cupy, torch, cupy_rmsnorm.torch as ours
@@ -40,7 +42,7 @@ def _forward(records: bool) -> dict[str, Any]:
     x, weight = _tensor(*SHAPE), _tensor(SHAPE[-1])
     calls: dict[str, Any] = {name: functools.partial(norm, x, SHAPE[-1:], weight, EPS) for name, norm in _NORMS.items()}
     with torch.set_grad_enabled(records):
-        return {"against": "F.rms_norm", "limit": None if records else 1.0, **host_microseconds(calls, 200)}
+        return {"against": "F.rms_norm", "limit": None if records else 0.85, **host_microseconds(calls, 200)}
 
 
 def _chain() -> dict[str, Any]:
@@ -53,6 +55,66 @@ def _chain() -> dict[str, Any]:
         torch.autograd.grad(hidden, [x, *weights], dy)
 
     times = host_microseconds({name: functools.partial(step, norm) for name, norm in _NORMS.items()}, 10)
+    return {"against": "F.rms_norm", "limit": 1.15, **{name: time / CHAIN for name, time in times.items()}}
+
+
+def _unseen_rows(*arrays: Any) -> Callable[[], Any]:
+    """A function that gives the arrays' first rows, and never the same number of them twice."""
+    counts = random.Random(0).sample(range(2, 2 + TURNS * _UNSEEN), TURNS * _UNSEEN)
+    return iter([[array[:rows] for array in arrays] for rows in counts]).__next__
+
+
+def _unseen(trains: bool) -> dict[str, Any]:
+    whole, weight = _tensor(2 + TURNS * _UNSEEN, SHAPE[-1]).detach(), _tensor(SHAPE[-1])
+
+    def call(norm: Any, rows: Callable[[], Any]) -> None:
+        x, dy = rows()
+        if trains:
+            torch.autograd.grad(norm(x.requires_grad_(), SHAPE[-1:], weight, EPS), (x, weight), dy)
+        else:
+            norm(x, SHAPE[-1:], weight, EPS)
+
+    calls: dict[str, Any] = {
+        name: functools.partial(call, norm, _unseen_rows(whole, whole.clone())) for name, norm in _NORMS.items()
+    }
+    with torch.set_grad_enabled(trains):
+        with cupy_rmsnorm.warm_up():
+            call(ours.rms_norm, lambda: (whole[:], whole.clone()))
+        return {"against": "F.rms_norm", "limit": 1.5 if trains else 1.25, **host_microseconds(calls, _UNSEEN)}
+
+
+def _unseen_from_cupy() -> dict[str, Any]:
+    whole, weight = cupy().ones((2 + TURNS * _UNSEEN, SHAPE[-1]), "float32"), cupy().ones(SHAPE[-1], "float32")
+    with cupy_rmsnorm.warm_up():
+        cupy_rmsnorm.rms_norm(whole, weight)
+    rows, same = _unseen_rows(whole), whole[:224]
+    calls = {
+        "ours": lambda: cupy_rmsnorm.rms_norm(rows()[0], weight),
+        "other": lambda: cupy_rmsnorm.rms_norm(same, weight),
+    }
+    return {"against": "a repeated call", "limit": 1.5, **host_microseconds(calls, _UNSEEN)}
+
+
+def _compiled(trains: bool) -> dict[str, Any]:
+    x, dy = _tensor(224, SHAPE[-1]), _tensor(224, SHAPE[-1]).detach()
+    weights = [_tensor(SHAPE[-1]) for _ in range(CHAIN)]
+    matrices = [(_tensor(SHAPE[-1], SHAPE[-1]).detach() / 32).requires_grad_() for _ in range(CHAIN)]
+
+    def chain(norm: Any, hidden: torch.Tensor) -> torch.Tensor:
+        for weight, matrix in zip(weights, matrices, strict=True):
+            hidden = norm(hidden, SHAPE[-1:], weight, EPS) @ matrix
+        return hidden
+
+    def step(compiled: Any) -> Any:
+        return torch.autograd.grad(compiled(x), [x, *weights, *matrices], dy) if trains else compiled(x)
+
+    torch.compiler.reset()
+    compiled = {
+        "ours": torch.compile(lambda x: chain(ours.rms_norm, x), fullgraph=True),
+        "other": torch.compile(lambda x: chain(F.rms_norm, x), fullgraph=True),
+    }
+    with torch.set_grad_enabled(trains):
+        times = host_microseconds({name: functools.partial(step, each) for name, each in compiled.items()}, 3)
     return {"against": "F.rms_norm", "limit": 1.25, **{name: time / CHAIN for name, time in times.items()}}
 
 
@@ -91,7 +153,12 @@ SECTION = Section(
         "forward, no gradient": functools.partial(_forward, False),
         "forward, recorded for backward": functools.partial(_forward, True),
         f"forward plus backward, each of a chain of {CHAIN}": _chain,
+        "forward, a new row count on every call": functools.partial(_unseen, False),
+        "forward plus backward, a new row count on every call": functools.partial(_unseen, True),
+        f"compiled forward, each of a chain of {CHAIN} with matmuls": functools.partial(_compiled, False),
+        "compiled forward plus backward, each of that chain": functools.partial(_compiled, True),
         "forward from CuPy, float32": _from_cupy,
+        "forward from CuPy, a new row count on every call": _unseen_from_cupy,
         "first call, with an empty kernel cache": _first_call,
     },
     _table,

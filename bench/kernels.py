@@ -5,17 +5,15 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import torch
-
-from . import contestants, workloads
+from . import contestants, layouts, workloads
 from .race import NO_PDL, OURS, STREAM, Row, race
 from .section import Bar, Section, Table
 from .workloads import Workload
 
 DIRECTIONS = ("forward", "backward")
 EAGER = "eager formula"
+_LARGE = 30_000_000  # elements
 
 
 def _directions(row: Row) -> list[str]:
@@ -85,6 +83,8 @@ def _standard_bars(rows: Sequence[Row]) -> Iterator[Bar]:
         yield from _near_peers(row)
         if math.prod(row["shape"]) >= 14_000_000 and row["shape"][1] <= 8192 and row["shape"][1] % 8 == 0:
             yield from _near_stream(row, (1.10, 1.25))
+        if math.prod(row["shape"]) >= _LARGE:
+            yield from _near_stream(row, (1.15, 1.30) if row["shape"][1] % 8 else (1.05, 1.10))
     if len(rows) == len(workloads.STANDARD):
         yield Bar("forward plus backward, speed over the best single peer", speedup(rows), 1.15, at_least=True)
 
@@ -94,14 +94,21 @@ def _standard_table(rows: Sequence[Row]) -> Table:
     yield ["rows × cols", *columns, "best peer", "ours over best peer"]
     for row in rows:
         yield [row["name"], *(_both(row, name) for name in columns), *_best_cells(row)]
-    means = [speedup(rows, name) for name in columns]
-    yield ["speed over the best single peer, geometric mean", *(f"{mean:.2f}" for mean in means), "1.00", ""]
+    large = [row for row in rows if math.prod(row["shape"]) >= _LARGE]
+    for label, chosen in (
+        ("all", rows),
+        ("the large", large),
+        ("the smaller", [row for row in rows if row not in large]),
+    ):
+        if chosen:
+            means = (f"{speedup(chosen, name):.2f}" for name in columns)
+            yield [f"speed over the best single peer: {label} {len(chosen)}", *means, "1.00", ""]
 
 
 def _cliff_bars(rows: Sequence[Row]) -> Iterator[Bar]:
-    awkward = [workload.name for workload in workloads.AWKWARD]
+    limits = {workload.name: workload.limits for workload in (*_CLIFFS, *layouts.WORKLOADS)}
     for row in rows:
-        yield from _near_stream(row, (2.0, 2.0) if row["name"] in awkward else (1.15, 1.30))
+        yield from _near_stream(row, limits[row["name"]])
 
 
 def _cliff_table(rows: Sequence[Row]) -> Table:
@@ -145,39 +152,6 @@ def _layer_norm_bars(rows: Sequence[Row]) -> Iterator[Bar]:
         )
 
 
-def _published_workloads() -> Iterator[Workload]:
-    def under_autocast(function: workloads.Function) -> workloads.Function:
-        def run(*tensors: torch.Tensor) -> Any:
-            with torch.autocast("cuda", torch.bfloat16):
-                return function(*tensors)
-
-        return run
-
-    def eager(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return workloads.llama(x, weight).to(x.dtype)
-
-    for tokens in (28, 42, 56):
-        shape = (8, tokens, 1024)
-        yield Workload(f"8 × {tokens} × 1024 float32", shape, torch.float32, formula=eager)
-        yield Workload(f"8 × {tokens} × 1024 bfloat16", shape, formula=eager)
-        ours, formula = under_autocast(workloads.plain), under_autocast(eager)
-        yield Workload(
-            f"8 × {tokens} × 1024 autocast", shape, torch.bfloat16, ours, formula, weight_dtype=torch.float32
-        )
-    yield Workload("Qwen2, 1 × 4096 × 3584 bfloat16", (1, 4096, 3584), ours=workloads.before_weight, formula=eager)
-
-
-def _published(workload: Workload) -> Row:
-    return race(workload, {EAGER: contestants.by_autograd(workload.formula)})
-
-
-def _published_table(rows: Sequence[Row]) -> Table:
-    yield ["input", EAGER, OURS, "times as fast"]
-    for row in rows:
-        gains = " / ".join(f"{1 / _ratio(row, direction, EAGER):.1f}" for direction in DIRECTIONS)
-        yield [row["name"], _both(row, EAGER), _both(row, OURS), gains]
-
-
 def _scaling_bars(rows: Sequence[Row]) -> Iterator[Bar]:
     for usual, tenfold in itertools.pairwise(rows):
         yield from (Bar(f"ten times the rows, {d}", tenfold[d][OURS] / usual[d][OURS], 10.0) for d in DIRECTIONS)
@@ -191,8 +165,8 @@ _CLIFFS = [*workloads.WIDTHS, *workloads.LAYOUTS, *workloads.AWKWARD]
 SECTIONS = {
     "standard": Section(_jobs(_standard, workloads.STANDARD), _standard_table, _standard_bars),
     "cliffs": Section(_jobs(lambda workload: race(workload, {}), _CLIFFS), _cliff_table, _cliff_bars),
+    "layouts": Section(_jobs(lambda workload: race(workload, {}), layouts.WORKLOADS), _cliff_table, _cliff_bars),
     "scaling": Section(_jobs(lambda workload: race(workload, {}), workloads.SCALING), _cliff_table, _scaling_bars),
     "fusions": Section(_jobs(_fusion, workloads.FUSIONS), _peer_table, _fusion_bars),
     "layer_norm": Section(_jobs(_layer_norm, workloads.LAYER_NORMS), _peer_table, _layer_norm_bars),
-    "published": Section(_jobs(_published, list(_published_workloads())), _published_table),
 }

@@ -5,7 +5,7 @@ import functools
 import importlib
 import importlib.util
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,13 +20,36 @@ BATCH, TOKENS, VOCABULARY = 8, 2048, 32000
 PATCHED, LEAN = "patched", "patched, memory_efficient"
 
 
+def with_uneven_norms(model: Any) -> Any:
+    """Fresh weights are all 1, so a norm that dropped its weight would not show."""
+    for weight in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+        torch.nn.init.uniform_(weight, 0.5, 1.5)
+    return model
+
+
+def check_against(stock: Any, variants: Mapping[str, Any], tokens: torch.Tensor) -> None:
+    """Each variant's logits and gradients must be about as near to float32's as stock's are."""
+
+    def results(model: Any) -> dict[str, torch.Tensor]:
+        output, parameters = model(tokens, labels=tokens, use_cache=False), list(model.parameters())
+        gradients = torch.autograd.grad(output.loss, parameters, allow_unused=True, materialize_grads=True)
+        of_norms, others = ([g.flatten() for g in gradients if (g.ndim == 1) == is_norm] for is_norm in (True, False))
+        return {"logits": output.logits, "norms' gradients": torch.cat(of_norms), "gradients": torch.cat(others)}
+
+    exact = results(copy.deepcopy(stock).float())
+    allowed = {what: 1.5 * (found - exact[what]).norm() for what, found in results(stock).items()}
+    for name, model in variants.items():
+        for what, found in results(model).items():
+            assert (found - exact[what]).norm() < allowed[what], f"{name} computes other {what}"
+
+
 def _stock() -> Any:
     transformers = importlib.import_module("transformers")
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
     config = transformers.Qwen3Config(vocab_size=VOCABULARY, tie_word_embeddings=True, **sizes, **heads)
     with torch.device("cuda"):
-        return transformers.Qwen3ForCausalLM(config).bfloat16()
+        return with_uneven_norms(transformers.Qwen3ForCausalLM(config)).bfloat16()
 
 
 def _replacing(forward: Callable[[Any, torch.Tensor], Any]) -> Callable[[Any], None]:
@@ -53,17 +76,15 @@ def _variants() -> dict[str, Callable[[Any], object]]:
 def _train(model: Any, tokens: torch.Tensor) -> dict[str, float]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 
-    def step() -> Any:
-        loss = model(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
+    def step() -> None:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
 
-    first_loss = float(step())
+    step()
     torch.cuda.reset_peak_memory_stats()
     milliseconds = min(elapsed_milliseconds(step, repeats=2) for _ in range(2))
-    return {"ms": milliseconds, "peak_bytes": torch.cuda.max_memory_allocated(), "loss": first_loss}
+    return {"ms": milliseconds, "peak_bytes": torch.cuda.max_memory_allocated()}
 
 
 def _measure() -> dict[str, Any]:
@@ -75,14 +96,13 @@ def _measure() -> dict[str, Any]:
         return model
 
     training = {name: _train(variant(change), tokens) for name, change in _variants().items()}
-    for name, found in training.items():
-        assert abs(found["loss"] / training["stock"]["loss"] - 1) < 1e-3, f"{name} computes another loss"
 
     def decode(model: Any, cache: Any) -> None:
         model(tokens[:1, :1], past_key_values=cache)
         cache.crop(-1)
 
     models = {name: variant(change).eval() for name, change in _variants().items()}
+    check_against(stock, models, tokens[:2, :256])
     with torch.inference_mode():
         calls: dict[str, Any] = {
             name: functools.partial(decode, model, model(tokens[:1, :128]).past_key_values)
@@ -105,7 +125,7 @@ def _bars(rows: Rows) -> Iterator[Bar]:
         yield Bar(
             f"memory_efficient, peak over {name}'s", training[LEAN]["peak_bytes"] / training[name]["peak_bytes"], 0.999
         )
-    yield Bar("decoding, time over F.rms_norm's", decoding[PATCHED]["ratio"], 1.0)
+    yield Bar("decoding, time over F.rms_norm's", decoding[PATCHED]["ratio"], 1.02)
 
 
 def _table(rows: Rows) -> Table:

@@ -16,31 +16,35 @@ OURS, NO_PDL, STREAM = "ours", "ours without PDL", "stream"
 Row = dict[str, Any]
 
 
+def admitted(workload: Workload, rivals: Mapping[str, Contestant]) -> tuple[dict[str, Contestant], dict[str, str]]:
+    """Ours and the rivals that compute the formula, and for each other rival the reason that it is left out."""
+    inputs = workload.leaves()
+    outputs, backward = by_autograd(workload.formula)(*inputs)
+    gradients = [workload.lay_out_gradient(torch.randn_like(y)) for y in outputs] if backward else []
+    expected = [tensor.detach() for tensor in (*outputs, *(backward(gradients) if backward else ()))]
+    entrants, left_out = {**rivals, OURS: by_autograd(workload.ours)}, {}
+    for name, contestant in entrants.items():
+        try:
+            _check(name, contestant, inputs, gradients, expected)
+        except (Unavailable, NotImplementedError, AssertionError) as error:
+            if name == OURS:
+                raise
+            left_out[name] = str(error)
+    return {name: each for name, each in entrants.items() if name not in left_out}, left_out
+
+
 def race(workload: Workload, rivals: Mapping[str, Contestant], without_pdl: bool = False) -> Row:
     """Microseconds by direction and contestant, and the bytes that each direction must move."""
-    sets = [workload.inputs()]
-    sets += [workload.inputs() for _ in range(timing.set_count(_bytes(sets[0])) - 1)]
-    # Some contestants work in place, and only where there is no gradient.
-    untouched = sets[0] if workload.has_gradient else [tensor.clone() for tensor in sets[0]]
-    for tensor in (tensor for inputs in sets for tensor in inputs):
-        tensor.requires_grad_(workload.has_gradient)
-    outputs, backward = by_autograd(workload.formula)(*untouched)
+    entrants, left_out = admitted(workload, rivals)
+    sets = [workload.leaves()]
+    sets += [workload.leaves() for _ in range(timing.set_count(_bytes(sets[0])) - 1)]
+    outputs, backward = by_autograd(workload.formula)(*sets[0])
     gradients = [[workload.lay_out_gradient(torch.randn_like(y)) for y in outputs] for _ in sets] if backward else []
-    expected = [*outputs, *(backward(gradients[0]) if backward else ())]
-    row = _streaming(workload, sets, outputs, gradients)
+    row: Row = _streaming(workload, sets, outputs, gradients) | {"left_out": left_out}
     del outputs, backward
-    expected = [tensor.detach() for tensor in expected]
 
-    ours = by_autograd(workload.ours)
-    for name, contestant in {**rivals, OURS: ours, **({NO_PDL: ours} if without_pdl else {})}.items():
+    for name, contestant in (entrants | ({NO_PDL: entrants[OURS]} if without_pdl else {})).items():
         with timing.no_dependent_launch() if name == NO_PDL else contextlib.nullcontext():
-            try:
-                _check(name, contestant, untouched, gradients, expected)
-            except (Unavailable, NotImplementedError, AssertionError) as error:
-                if contestant is ours:
-                    raise
-                row["left_out"][name] = str(error)
-                continue
             row["forward"][name] = timing.device_microseconds([functools.partial(contestant, *each) for each in sets])
             backwards = [contestant(*inputs)[1] for inputs in sets]
             calls = [functools.partial(call, dy) for call, dy in zip(backwards, gradients, strict=False) if call]
@@ -68,14 +72,15 @@ def _streaming(workload: Workload, sets: Sequence[Sequence[Tensor]], outputs: Se
         "bytes": {},
         "forward": {},
         "backward": {},
-        "left_out": {},
     }
-    row["bytes"]["forward"] = moved = read + _bytes(outputs)
+    weights = _bytes(sets[0][1 + workload.others :]) * workload.counts_parameters
+    row["bytes"]["forward"] = moved = read + weights + _bytes(outputs)
     doubling = _least([functools.partial(torch.mul, x, 2) for x, _ in dense])
     row["forward"][STREAM] = doubling * moved / (2 * one)
     if gradients:
         # With two outputs it is the fused add, which reads only the total and writes one gradient for both inputs.
-        row["bytes"]["backward"] = moved = _bytes(outputs) + 2 * (one if len(outputs) == 2 else read)
+        moved = _bytes(outputs) + 2 * (one if len(outputs) == 2 else read) + 2 * weights
+        row["bytes"]["backward"] = moved = one * (workload.backward_passes or 0) or moved
         adding = _least([functools.partial(torch.add, x, dy) for x, dy in dense])
         row["backward"][STREAM] = adding * moved / (3 * one)
     return row
@@ -84,9 +89,10 @@ def _streaming(workload: Workload, sets: Sequence[Sequence[Tensor]], outputs: Se
 def _check(
     name: str, contestant: Contestant, inputs: Sequence[Tensor], gradients: Any, expected: Sequence[Tensor]
 ) -> None:
+    # Some contestants work in place, and only where there is no gradient.
     outputs, backward = contestant(*(inputs if gradients else [tensor.clone() for tensor in inputs]))
     for found, wanted in zip(
-        [*outputs, *(backward(gradients[0]) if backward and gradients else ())], expected, strict=False
+        [*outputs, *(backward(gradients) if backward and gradients else ())], expected, strict=False
     ):
         error = float((found.detach().float() - wanted.float()).norm() / wanted.float().norm())
         assert found.shape == wanted.shape and error < 0.02, f"{name} is wrong: its relative error is {error:.3g}"

@@ -1,4 +1,4 @@
-"""python -m bench.report: rewrite the tables and the chart in docs/ from bench/results.json. Needs no GPU."""
+"""python -m bench.report: rewrite the tables and the chart in docs/ from the committed results. Needs no GPU."""
 
 import json
 import math
@@ -10,22 +10,31 @@ from .race import OURS, STREAM
 from .sections import SECTIONS
 
 RESULTS = Path(__file__).with_name("results.json")
+# The kernels' sections on a second GPU. A marker with "second" after the section's name stands for those.
+SECOND = Path(__file__).with_name("results_h200.json")
 DOCS = Path(__file__).parent.parent / "docs"
-_MARKED = re.compile(r"(?s)(<!-- bench: (\w+) -->\n).*?(<!-- end -->)")
+_MARKED = re.compile(r"(?s)(<!-- bench: (\w+)( second)? -->\n).*?(<!-- end -->)")
 _LINES = {OURS: "#d1495b", "cuDNN": "#00798c", "QuACK": "#edae49", "Inductor": "#66a182", "Liger": "#8d6a9f"}
 _LINES |= {"F.rms_norm": "#8d96a3"}
 
 
-def with_tables(page: str, results: dict[str, Any]) -> str:
+def with_tables(page: str) -> str:
     """The page, with each marked stretch replaced by its section's table."""
 
-    def text(name: str) -> str:
+    def text(name: str, is_second: bool) -> str:
+        results = json.loads((SECOND if is_second else RESULTS).read_text("utf-8"))
+        if name == "missed":
+            bars = [bar for section, rows in results["sections"].items() for bar in SECTIONS[section].bars(rows)]
+            missed = [f"- {bar}" for bar in bars if not bar.is_met]
+            return "\n".join(
+                [f"On the {results['environment']['gpu']}, {len(missed)} of {len(bars)} bars are missed.", "", *missed]
+            )
         if name != "environment":
             return SECTIONS[name].markdown(results["sections"][name])
         versions = ", ".join(f"{package} {version}" for package, version in results[name]["versions"].items())
         return f"{results[name]['gpu']}; {versions}."
 
-    return _MARKED.sub(lambda match: f"{match[1]}{text(match[2])}\n{match[3]}", page)
+    return _MARKED.sub(lambda match: f"{match[1]}{text(match[2], bool(match[3]))}\n{match[4]}", page)
 
 
 def draw_chart(results: dict[str, Any], path: Path) -> None:
@@ -52,10 +61,9 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
 
 
 def main() -> None:
-    results = json.loads(RESULTS.read_text("utf-8"))
     for page in DOCS.glob("*.md"):
-        page.write_text(with_tables(page.read_text("utf-8"), results), "utf-8")
-    draw_chart(results, DOCS / "bandwidth.png")
+        page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
+    draw_chart(json.loads(RESULTS.read_text("utf-8")), DOCS / "bandwidth.png")
 
 
 if __name__ == "__main__":

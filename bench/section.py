@@ -1,5 +1,6 @@
 """A section of the benchmark: what it measures, how it is shown, and the bars that it must meet."""
 
+import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,4 +30,14 @@ class Section(NamedTuple):
 
     def markdown(self, rows: Rows) -> str:
         heading, *body = self.table(rows)
-        return "\n".join(f"| {' | '.join(cells)} |" for cells in (heading, ["---"] * len(heading), *body))
+        lines = [f"| {' | '.join(cells)} |" for cells in (heading, ["---"] * len(heading), *body)]
+        absences = collections.defaultdict(list)
+        for row in rows:
+            for peer, reason in row.get("left_out", {}).items():
+                absences[peer, reason].append(row["name"])
+        for (peer, reason), names in absences.items():
+            lines += [
+                "",
+                f"Not compared: {peer}, at {'every row' if len(names) == len(rows) else '; '.join(names)} ({reason}).",
+            ]
+        return "\n".join(lines)

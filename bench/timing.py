@@ -3,16 +3,18 @@
 import contextlib
 import dataclasses
 import random
+import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
-from cupy_rmsnorm import _runtime
+from cupy_rmsnorm._runtime import devices
 
 ROTATED_BYTES, MOST_SETS = 256 << 20, 32
 # Enough calls in a graph that the gap between its replays does not count.
 LEAST_CALLS = 12
+TURNS = 100
 
 
 def set_count(input_bytes: int) -> int:
@@ -20,8 +22,8 @@ def set_count(input_bytes: int) -> int:
     return max(2, min(MOST_SETS, -(-ROTATED_BYTES // input_bytes)))
 
 
-def device_microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """The time of one call, replayed in a graph on the current stream, which must not be the default one."""
+def _captured(calls: Sequence[Callable[[], object]]) -> tuple[torch.cuda.CUDAGraph, list[object]]:
+    """A graph of the calls on the current stream, which must not be the default one, and each call's output."""
     for call in calls:
         call()
     graph, rounds = torch.cuda.CUDAGraph(), -(-LEAST_CALLS // len(calls))
@@ -31,6 +33,22 @@ def device_microseconds(calls: Sequence[Callable[[], object]]) -> float:
         outputs = [call() for _ in range(rounds) for call in calls]
     finally:
         graph.capture_end()
+    return graph, outputs
+
+
+def device_turns(calls: Mapping[str, Sequence[Callable[[], object]]]) -> dict[str, float]:
+    """The median time of each, taken in turns: a GEMM's time drifts with the GPU's power."""
+    graphs = {name: _captured(each) for name, each in calls.items()}
+    turns = [
+        [elapsed_milliseconds(graph.replay, repeats=4) * 1000 / len(outputs) for graph, outputs in graphs.values()]
+        for _ in range(15)
+    ]
+    return dict(zip(graphs, map(statistics.median, zip(*turns, strict=True)), strict=True))
+
+
+def device_microseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """The time of one call, replayed in a graph."""
+    graph, outputs = _captured(calls)
     # The least of several, since the first after freeing memory reads slow.
     best = min(elapsed_milliseconds(graph.replay, repeats=6) for _ in range(4)) * 1000 / len(outputs)
     del graph, outputs
@@ -67,17 +85,17 @@ def host_turns(calls: dict[str, Callable[[], object]], repeats: int, turns: int)
 
 
 def host_microseconds(calls: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    return {name: min(times) for name, times in host_turns(calls, repeats, turns=100).items()}
+    return {name: min(times) for name, times in host_turns(calls, repeats, TURNS).items()}
 
 
 @contextlib.contextmanager
 def no_dependent_launch() -> Iterator[None]:
-    device = _runtime.device(torch.cuda.current_device())
+    device = devices.device(torch.cuda.current_device())
     limits = device.limits
     device.limits = dataclasses.replace(limits, dependent_launch=False)
-    _runtime.clear_caches()
+    devices.clear_caches()
     try:
         yield
     finally:
         device.limits = limits
-        _runtime.clear_caches()
+        devices.clear_caches()

@@ -52,18 +52,29 @@ class Workload:
     others: int = 0
     parameters: tuple[tuple[int, ...], ...] | None = None  # their shapes; by default one weight along the last axis
     weight_dtype: torch.dtype | None = None
+    constants: int = 0  # how many of the last parameters have no gradient
+    backward_passes: int | None = None  # over an array of x's size, where the inputs and outputs do not say
     # Turn dense random tensors into the layout under test.
     lay_out_inputs: Callable[[list[Tensor]], list[Tensor]] = list
     lay_out_gradient: Callable[[Tensor], Tensor] = Tensor.contiguous
     has_gradient: bool = True
+    counts_parameters: bool = False  # and their gradients, among the bytes that must move
+    limits: tuple[float, float] = (1.15, 1.30)  # over the stream, where it has no peer
 
     def inputs(self) -> list[Tensor]:
         tensors = [_random(self.shape, self.dtype) for _ in range(1 + self.others)]
         tensors += [_random(shape, self.weight_dtype or self.dtype) for shape in self.parameters or [self.shape[-1:]]]
         return self.lay_out_inputs(tensors)
 
+    def leaves(self) -> list[Tensor]:
+        """The inputs, ready for autograd."""
+        tensors = self.inputs()
+        return [
+            t.requires_grad_(self.has_gradient and n < len(tensors) - self.constants) for n, t in enumerate(tensors)
+        ]
 
-def _plain(rows: int, cols: int, dtype: torch.dtype = BF16) -> Workload:
+
+def plain_rows(rows: int, cols: int, dtype: torch.dtype = BF16) -> Workload:
     suffix = "" if dtype == BF16 else " " + str(dtype).removeprefix("torch.")
     return Workload(f"{rows} × {cols}{suffix}", (rows, cols), dtype)
 
@@ -71,7 +82,12 @@ def _plain(rows: int, cols: int, dtype: torch.dtype = BF16) -> Workload:
 _SHAPES = [(1, 4096), (32, 4096), (128, 7168), (448, 1024), (1024, 4096), (4096, 3584), (262144, 128), (32768, 1024)]
 _SHAPES += [(16384, 2048), (16384, 4096), (8192, 5120), (8192, 7168), (8192, 8192), (4096, 16384), (2048, 32768)]
 _SHAPES += [(1024, 65536), (8192, 4099)]
-STANDARD = [*(_plain(*shape) for shape in _SHAPES), _plain(8192, 4096, F32)]
+STANDARD = [*(plain_rows(*shape) for shape in _SHAPES), plain_rows(8192, 4096, F32)]
+
+
+def of_width(cols: int) -> Workload:
+    """About 32 million elements."""
+    return plain_rows(-(-(32 << 20) // cols), cols)
 
 
 def _packed_q(tensors: list[Tensor]) -> list[Tensor]:
@@ -81,10 +97,10 @@ def _packed_q(tensors: list[Tensor]) -> list[Tensor]:
 
 def _channels_last_view(tensors: list[Tensor]) -> list[Tensor]:
     x, weight = tensors
-    return [_as_channels_first(x), weight]
+    return [as_channels_first(x), weight]
 
 
-def _as_channels_first(tensor: Tensor) -> Tensor:
+def as_channels_first(tensor: Tensor) -> Tensor:
     return tensor.movedim(-1, 1).contiguous().movedim(1, -1)
 
 
@@ -92,12 +108,10 @@ def _float32_out(x: Tensor, weight: Tensor) -> Tensor:
     return ours.rms_norm(x, x.shape[-1:], weight, EPS, rounding="before_weight", out_dtype=F32)
 
 
-WIDTHS = [
-    _plain(-(-(32 << 20) // cols), cols) for cols in (64, 96, 576, 768, 1152, 2560, 2880, 4099, 6144, 12288, 18432)
-]
-SCALING = [_plain(16384, 4096), _plain(163840, 4096)]
+WIDTHS = [of_width(cols) for cols in (64, 96, 576, 768, 1152, 2560, 2880, 4099, 6144, 12288, 18432)]
+SCALING = [plain_rows(16384, 4096), plain_rows(163840, 4096)]
 LAYOUTS = [
-    _plain(8192, 4096, F16),
+    plain_rows(8192, 4096, F16),
     Workload("8192 × 4096, float32 weight", (8192, 4096), weight_dtype=F32),
     Workload(
         "1 × 4096 × 3584, float32 weight and output", (1, 4096, 3584), BF16, _float32_out, llama, weight_dtype=F32
@@ -115,9 +129,10 @@ AWKWARD = [
         "channels first, 32 × 256 × 64 × 64",
         (32, 64, 64, 256),
         lay_out_inputs=_channels_last_view,
-        lay_out_gradient=_as_channels_first,
+        lay_out_gradient=as_channels_first,
+        limits=(2.0, 2.0),
     ),
-    _plain(4, 1 << 24),
+    dataclasses.replace(plain_rows(4, 1 << 24), limits=(2.0, 2.0)),
 ]
 
 
@@ -129,7 +144,7 @@ def add_in_place(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, T
     return ours.add_rms_norm(x, residual, x.shape[-1:], weight, EPS, out=x, residual_out=residual)
 
 
-def _add_formula(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def add_formula(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     total = x + residual
     return formula(total, weight), total
 
@@ -168,9 +183,9 @@ def _fp8(rows: int, cols: int, scaling: str) -> Workload:
 
 FUSION_SHAPES = ((16384, 4096), (8192, 7168), (32, 4096))
 FUSIONS = [
-    *(Workload(f"add, {r} × {c}", (r, c), BF16, add, _add_formula, 1) for r, c in FUSION_SHAPES),
+    *(Workload(f"add, {r} × {c}", (r, c), BF16, add, add_formula, 1) for r, c in FUSION_SHAPES),
     *(
-        Workload(f"add in place, {r} × {c}", (r, c), BF16, add_in_place, _add_formula, 1, has_gradient=False)
+        Workload(f"add in place, {r} × {c}", (r, c), BF16, add_in_place, add_formula, 1, has_gradient=False)
         for r, c in FUSION_SHAPES
     ),
     *(_gated(r, c, first) for first in (False, True) for r, c in FUSION_SHAPES),

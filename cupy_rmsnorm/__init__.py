@@ -2,10 +2,9 @@
 
 from . import caffe2, reference, testing
 from ._api import (
-    AddGradients,
-    GatedGradients,
-    Gradients,
-    Quantized,
+    add_layer_norm,
+    add_layer_norm_backward,
+    add_layer_norm_forward,
     add_rms_norm,
     add_rms_norm_backward,
     add_rms_norm_forward,
@@ -20,13 +19,34 @@ from ._api import (
     rms_norm_forward,
     rms_norm_fp8,
 )
+from ._neighbours import (
+    add_modulated_norm,
+    add_modulated_norm_backward,
+    add_modulated_norm_forward,
+    modulated_norm,
+    modulated_norm_backward,
+    modulated_norm_forward,
+    rotary_rms_norm,
+    rotary_rms_norm_backward,
+    rotary_rms_norm_forward,
+)
+from ._runtime.warming import warm_up
+from ._spec.results import AddGradients, AddModulatedGradients, GatedGradients, Gradients, ModulatedGradients, Quantized
 
 __version__ = "0.1.0"
 __all__ = [
     "AddGradients",
+    "AddModulatedGradients",
     "GatedGradients",
     "Gradients",
+    "ModulatedGradients",
     "Quantized",
+    "add_layer_norm",
+    "add_layer_norm_backward",
+    "add_layer_norm_forward",
+    "add_modulated_norm",
+    "add_modulated_norm_backward",
+    "add_modulated_norm_forward",
     "add_rms_norm",
     "add_rms_norm_backward",
     "add_rms_norm_forward",
@@ -37,10 +57,17 @@ __all__ = [
     "layer_norm",
     "layer_norm_backward",
     "layer_norm_forward",
+    "modulated_norm",
+    "modulated_norm_backward",
+    "modulated_norm_forward",
     "reference",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_forward",
     "rms_norm_fp8",
+    "rotary_rms_norm",
+    "rotary_rms_norm_backward",
+    "rotary_rms_norm_forward",
     "testing",
+    "warm_up",
 ]

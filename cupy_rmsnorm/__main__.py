@@ -10,8 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from . import __version__, _cupy, _driver, reference, rms_norm_backward, rms_norm_forward, testing
-from ._kinds import to_numpy
+from . import __version__, reference, rms_norm_backward, rms_norm_forward, testing
+from ._arrays.kinds import to_numpy
+from ._runtime import compiler, driver
 
 _COLS = 4096
 
@@ -23,12 +24,12 @@ def _array_module() -> Any:
     except importlib.metadata.PackageNotFoundError:
         print("torch     not installed (only cupy_rmsnorm.torch needs it)")
     try:
-        _driver.call("cuInit", 0)
+        driver.call("cuInit", 0)
     except (OSError, RuntimeError) as error:
         print(f"GPU       none found ({error})\nCuPy      not needed: running on NumPy")
         return np
     try:
-        cupy = _cupy.cupy()
+        cupy = compiler.cupy()
     except ImportError as error:
         sys.exit(str(error))
     gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())

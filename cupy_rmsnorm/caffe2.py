@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays
-from ._kinds import NUMPY, kind_of
-from ._options import checked_options, integers
+from ._arrays.kinds import CUPY, NUMPY, kind_of
+from ._arrays.run import run
+from ._arrays.streams import is_capturing
+from ._spec.options import checked_options, integers
 
 __all__ = ["rms_norm", "rms_norm_gradient"]
 _LABELS = {"x": "X", "dy": "dY", "weight": "gamma", "bias": "beta", "rstd": "rrms"}
@@ -17,7 +18,7 @@ def rms_norm(X: Any, gamma: Any, beta: Any, axis: int = 1, eps: float = 0.0) -> 
     """(Y, rrms). X has rank 2 or more; gamma and beta need only the right element count."""
     _, cols, axes = _split(X, axis)
     arrays = {"x": X, "weight": _reshaped("gamma", gamma, cols), "bias": _reshaped("beta", beta, cols)}
-    found = _arrays.run(checked_options(axis=axes, eps=eps), arrays, ("y", "rstd"), _LABELS)
+    found = run(checked_options(axis=axes, eps=eps), arrays, ("y", "rstd"), _LABELS)
     return found["y"], found["rstd"]
 
 
@@ -28,7 +29,7 @@ def rms_norm_gradient(dY: Any, X: Any, gamma: Any, rrms: Any, axis: int = 1) -> 
     weight = _reshaped("gamma", gamma, cols)
     # Backward reads only a bias's shape and dtype, so gamma stands in for beta.
     arrays = {"x": X, "dy": dY, "rstd": _reshaped("rrms", rrms, rows), "weight": weight, "bias": weight}
-    found = _arrays.run(checked_options(axis=axes), arrays, ("dx", "dweight", "dbias"), _LABELS)
+    found = run(checked_options(axis=axes), arrays, ("dx", "dweight", "dbias"), _LABELS)
     shape = _shape("gamma", gamma)
     return found["dx"], found["dweight"].reshape(shape), found["dbias"].reshape(shape)
 
@@ -53,4 +54,8 @@ def _reshaped(label: str, array: Any, shape: tuple[int, ...]) -> Any:
         raise ValueError(f"{label} has shape {found}; X needs {math.prod(shape)} elements, as in {shape}")
     if found == shape:
         return array
-    return np.reshape(array, shape) if kind_of(label, array) is NUMPY else array.reshape(shape)
+    if (kind := kind_of(label, array)) is NUMPY:
+        return np.reshape(array, shape)
+    if kind is CUPY and not array.flags.c_contiguous and is_capturing(kind.stream(kind.device(label, array))):
+        raise ValueError(f"{label} needs a copy to have shape {shape}, which a captured graph would outlive")
+    return array.reshape(shape)

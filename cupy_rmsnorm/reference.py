@@ -1,29 +1,28 @@
 """The array functions in plain float64 NumPy: the specification.
 
-Each takes what its namesake takes, of any array kind, except for arrays to write into. It applies `rounding`'s
-intermediate steps and returns float64 NumPy arrays, unrounded.
+Each takes what its namesake takes, of any array kind, except for arrays to write into. It applies the steps of
+`rounding` and `stepwise`, and returns float64 NumPy arrays, unrounded.
 """
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
-from . import _api, _formula
-from ._arrays import OUT_LABELS
-from ._dtypes import accumulator
-from ._kinds import to_numpy
-from ._operands import OPERANDS, Role, dense
-from ._options import Options
-from ._problem import describe
+from . import _api, _neighbours
+from ._arrays.kinds import to_numpy
+from ._arrays.request import Request
+from ._spec import formula
+from ._spec.checks import checked_problem
+from ._spec.dtypes import accumulator
+from ._spec.operands import OPERANDS, Role
+from ._spec.strides import dense
 
 _P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
-def _evaluate(
-    options: Options, arrays: Mapping[str, Any], results: tuple[str, ...], labels: Mapping[str, str] = OUT_LABELS
-) -> dict[str, Any]:
-    inputs = {name: to_numpy(labels.get(name, name), array) for name, array in arrays.items() if array is not None}
+def _by_formula(request: Request[Any]) -> Any:
+    labels, results = request.labels, request.results
+    inputs = {name: to_numpy(labels.get(name, name), a) for name, a in request.arrays.items() if a is not None}
     specs = {}
     for name, array in inputs.items():
         if name in results:
@@ -31,22 +30,21 @@ def _evaluate(
         # The reference's own statistics are float64, whatever x is.
         is_statistic = OPERANDS[name].role is Role.STATISTIC
         specs[name] = dense(array.shape, accumulator(inputs["x"].dtype.name) if is_statistic else array.dtype.name)
-    return _formula.evaluate(describe(options, specs, results, labels), inputs)
+    return request.returned(formula.evaluate(checked_problem(request.options, specs, results, labels), inputs))
 
 
-def _exact(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def _exact(function: Callable[_P, Any]) -> Callable[_P, Any]:
     @functools.wraps(function)
-    def exact(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        token = _api.engine.set(_evaluate)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _api.engine.reset(token)
+    def exact(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        return _by_formula(function.__wrapped__(*args, **kwargs))  # type: ignore[attr-defined]
 
     exact.__module__ = __name__
     return exact
 
 
+add_layer_norm = _exact(_api.add_layer_norm)
+add_layer_norm_backward = _exact(_api.add_layer_norm_backward)
+add_layer_norm_forward = _exact(_api.add_layer_norm_forward)
 add_rms_norm = _exact(_api.add_rms_norm)
 add_rms_norm_backward = _exact(_api.add_rms_norm_backward)
 add_rms_norm_forward = _exact(_api.add_rms_norm_forward)
@@ -60,8 +58,23 @@ rms_norm = _exact(_api.rms_norm)
 rms_norm_backward = _exact(_api.rms_norm_backward)
 rms_norm_forward = _exact(_api.rms_norm_forward)
 rms_norm_fp8 = _exact(_api.rms_norm_fp8)
+add_modulated_norm = _exact(_neighbours.add_modulated_norm)
+add_modulated_norm_backward = _exact(_neighbours.add_modulated_norm_backward)
+add_modulated_norm_forward = _exact(_neighbours.add_modulated_norm_forward)
+modulated_norm = _exact(_neighbours.modulated_norm)
+modulated_norm_backward = _exact(_neighbours.modulated_norm_backward)
+modulated_norm_forward = _exact(_neighbours.modulated_norm_forward)
+rotary_rms_norm = _exact(_neighbours.rotary_rms_norm)
+rotary_rms_norm_backward = _exact(_neighbours.rotary_rms_norm_backward)
+rotary_rms_norm_forward = _exact(_neighbours.rotary_rms_norm_forward)
 
 __all__ = [
+    "add_layer_norm",
+    "add_layer_norm_backward",
+    "add_layer_norm_forward",
+    "add_modulated_norm",
+    "add_modulated_norm_backward",
+    "add_modulated_norm_forward",
     "add_rms_norm",
     "add_rms_norm_backward",
     "add_rms_norm_forward",
@@ -71,8 +84,14 @@ __all__ = [
     "layer_norm",
     "layer_norm_backward",
     "layer_norm_forward",
+    "modulated_norm",
+    "modulated_norm_backward",
+    "modulated_norm_forward",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_forward",
     "rms_norm_fp8",
+    "rotary_rms_norm",
+    "rotary_rms_norm_backward",
+    "rotary_rms_norm_forward",
 ]

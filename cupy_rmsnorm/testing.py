@@ -5,8 +5,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ._dtypes import FLOATS, FP8_LARGEST
-from ._kinds import to_numpy
+from ._arrays.kinds import to_numpy
+from ._spec.dtypes import FLOATS, FP8_LARGEST
 
 __all__ = ["assert_close"]
 

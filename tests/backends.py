@@ -3,17 +3,22 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 from unittest import mock
 
 import numpy as np
 
-from cupy_rmsnorm import _cupy, _driver, _kinds, _memory, _runtime
-from cupy_rmsnorm._tiles import GpuLimits
+from cupy_rmsnorm._arrays import kinds
+from cupy_rmsnorm._plan.tile import GpuLimits
+from cupy_rmsnorm._runtime import compiler, devices, driver
+from cupy_rmsnorm._spec.overlap import extent
+from cupy_rmsnorm._spec.strides import Spec
 
 from .emulator import Emulator
 
 H100 = GpuLimits(90, 132, 2048, 50 << 20, (132, 120, 120), dependent_launch=True)
+H200 = dataclasses.replace(H100, l2_bytes=60 << 20, bytes_per_second=4.8e12)
 # Few SMs, so that small inputs make every block walk several rows.
 SMALL_HOPPER = dataclasses.replace(H100, sm_count=8, cluster_sms=(8, 8, 8), l2_bytes=1 << 20)
 LIMITS = {
@@ -35,7 +40,7 @@ POISON = 0xFF  # NaN in every format
 @functools.cache
 def has_gpu():
     try:
-        _driver.call("cuInit", 0)
+        driver.call("cuInit", 0)
     except (OSError, RuntimeError):
         return False
     return True
@@ -46,15 +51,15 @@ def installed(name, **emulator_options):
     """Plan for the limits after the dash in `name`, on the GPU or on an emulator that serves host memory."""
     place, _, limits = name.partition("-")
     with contextlib.ExitStack() as stack:
-        stack.callback(_runtime.clear_caches)
-        _runtime.clear_caches()
+        stack.callback(devices.clear_caches)
+        devices.clear_caches()
         device = None
         if place == "emulator":
             limits = dataclasses.replace(SMALL_HOPPER, **LIMITS[limits])
             device = Emulator(limits, **{"sanitize": SANITIZED, **emulator_options})
-            stack.enter_context(mock.patch.dict(_runtime.devices, {_runtime.HOST: device}))
+            stack.enter_context(mock.patch.dict(devices.devices, {devices.HOST: device}))
         elif place == "gpu":
-            device = _runtime.device(0)
+            device = devices.device(0)
             stack.enter_context(
                 mock.patch.object(device, "limits", dataclasses.replace(device.limits, **LIMITS[limits]))
             )
@@ -69,7 +74,7 @@ class Backend:
     def __enter__(self):
         self._stack = contextlib.ExitStack()
         self.device = self._stack.enter_context(installed(self.name, **self._emulator_options))
-        kind = _kinds.CUPY if self.on_gpu else _kinds.NUMPY
+        kind = kinds.CUPY if self.on_gpu else kinds.NUMPY
         self._stack.enter_context(mock.patch.object(kind, "allocate", self._allocate))
         return self
 
@@ -82,7 +87,7 @@ class Backend:
         # Misaligned rows are read in whole aligned 16-byte pieces, as allocators round up anyway.
         total = -(-max(size, 1) // 16) * 16 + 2 * GUARD
         if self.on_gpu:
-            cupy = _cupy.cupy()
+            cupy = compiler.cupy()
             memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(total), 0) if SANITIZED else cupy.cuda.alloc(total)
             buffer = cupy.ndarray(total, np.uint8, memory)
             if contents is not None or not SANITIZED:
@@ -98,12 +103,13 @@ class Backend:
 
     def _view(self, buffer, offset, shape, dtype, strides):
         if self.on_gpu:
-            return _cupy.cupy().ndarray(shape, dtype, buffer.data + GUARD + offset, strides)
+            return compiler.cupy().ndarray(shape, dtype, buffer.data + GUARD + offset, strides)
         return np.ndarray(shape, dtype, buffer, GUARD + offset, strides if np.prod(shape) else None)
 
-    def _allocate(self, recipe):
-        shape, dtype, strides, size, _ = recipe
-        array = self._view(self._buffer(size), 0, shape, dtype, strides)
+    def _allocate(self, shape, strides, result_type):
+        dtype = result_type[0]
+        buffer = self._buffer(math.prod(shape) * dtype.itemsize)
+        array = self._view(buffer, 0, shape, dtype, tuple(stride * dtype.itemsize for stride in strides))
         return array, array.data.ptr if self.on_gpu else array.ctypes.data
 
     def put(self, values, layout="dense"):
@@ -123,8 +129,8 @@ class Backend:
             return None if array is None else array.copy()
         if array.size == 0:
             return np.empty(array.shape, array.dtype)
-        low, high = _memory.extent(_kinds.CUPY.spec("array", (array.shape, array.strides, array.dtype)))
-        host = _cupy.cupy().ndarray(high - low, np.uint8, array.data + low).get()
+        low, high = extent(Spec(array.shape, [n // array.itemsize for n in array.strides], ""), array.itemsize)
+        host = compiler.cupy().ndarray(high - low, np.uint8, array.data + low).get()
         return np.ndarray(array.shape, array.dtype, host, -low, array.strides).copy()
 
     def check_guards(self):
@@ -165,5 +171,6 @@ LAYOUTS = {
     "stepped": _sliced(lambda n: 2 * n, lambda n: slice(None, None, 2)),
     "reversed": _sliced(lambda n: n, lambda n: slice(None, None, -1)),
     "transposed": _permuted(lambda rank: list(range(rank))[::-1]),
+    "channels_last": _permuted(lambda rank: [0, *range(2, rank), 1][:rank]),
     "rows_swapped": _permuted(lambda rank: [*list(range(rank - 1))[::-1], rank - 1]),
 }

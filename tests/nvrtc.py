@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cuda.bindings import nvrtc
 
-from cupy_rmsnorm import _source
+from cupy_rmsnorm._plan.source import COMPILER_OPTIONS, source
 
 VERSION = nvrtc.nvrtcVersion()[1:]
 
@@ -24,9 +24,9 @@ def _text(program, size_of, read):
 
 
 def compile_variant(variant, arch):
-    _, program = nvrtc.nvrtcCreateProgram(_source.source(variant).encode(), b"kernel.cu", 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(source(variant).encode(), b"kernel.cu", 0, [], [])
     # The last two are what CuPy adds.
-    options = [*_source.COMPILER_OPTIONS, f"-arch=sm_{arch}", "-Xptxas=-v", "-ftz=true", "-default-device"]
+    options = [*COMPILER_OPTIONS, f"-arch=sm_{arch}", "-Xptxas=-v", "-ftz=true", "-default-device"]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
     log = _text(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log[:4000]

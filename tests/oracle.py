@@ -8,11 +8,23 @@ import numpy as np
 
 import cupy_rmsnorm
 from cupy_rmsnorm import reference
-from cupy_rmsnorm._dtypes import converted, numpy_dtype, rounding_steps
 from cupy_rmsnorm.testing import assert_close
+
+from .exact import dtype_of, exact_results, intermediate_dtypes, logistic, rotation_terms, stored
 
 BF16 = ml_dtypes.bfloat16
 OPERATIONS = ("plain", "add", "gate_after", "gate_before", "layer")
+_FUNCTIONS = {
+    "plain": "rms_norm",
+    "add": "add_rms_norm",
+    "gate_after": "gated_rms_norm",
+    "gate_before": "gated_rms_norm",
+    "layer": "layer_norm",
+    "add_layer": "add_layer_norm",
+    "rotary": "rotary_rms_norm",
+    "modulated": "modulated_norm",
+    "add_modulated": "add_modulated_norm",
+}
 # A float64 result reaches a 16-bit format through float32.
 HALF_ULP = 0.5 + 2**-12
 
@@ -31,13 +43,15 @@ class Case:
     layouts: dict = dataclasses.field(default_factory=dict)  # by operand, or "all"
     magnitude: object = 1.0  # of x, or of each of its rows
     seed: int = 0
+    neighbours: dict = dataclasses.field(default_factory=dict)  # the shapes of cos, sin, scale, shift and x_scale
+    neighbours_dtype: str = "same"
 
     def arrays(self):
         random = np.random.default_rng(self.seed)
 
         def draw(shape, dtype, scale=1.0):
             dtype = self.dtype if dtype == "same" else dtype
-            return dtype and np.asarray(random.normal(size=shape) * scale).astype(numpy_dtype(dtype))
+            return dtype and np.asarray(random.normal(size=shape) * scale).astype(dtype_of(dtype))
 
         sizes = self.parameter_shape or tuple(
             self.shape[axis] for axis in sorted(a % len(self.shape) for a in self.axis)
@@ -45,12 +59,20 @@ class Case:
         arrays = {"x": draw(self.shape, "same", self.magnitude)}
         arrays |= {"weight": draw(sizes, self.weight), "bias": draw(sizes, self.bias)}
         arrays["dy"] = draw(self.shape, self.options.get("out_dtype", "same"))
-        if self.operation == "add":
+        if self.operation.startswith("add"):
             arrays["residual"] = draw(self.shape, self.other, self.magnitude)
             arrays["dtotal"] = draw(self.shape, self.options.get("residual_dtype", self.other))
         if self.operation.startswith("gate"):
             arrays["gate"] = draw(self.shape, self.other, 2.0)
-        return arrays
+        return arrays | {name: draw(shape, self.neighbours_dtype) for name, shape in self.neighbours.items()}
+
+
+def tables(*shape):
+    return {"cos": shape, "sin": shape}
+
+
+def modulation(*shape, gated=False):
+    return dict.fromkeys(("scale", "shift", "x_scale")[: 2 + gated], shape)
 
 
 def run(module, operation, arrays, **options):
@@ -61,22 +83,23 @@ def run(module, operation, arrays, **options):
     later = {
         name: value for name, value in options.items() if name not in ("eps", "out_dtype", "residual_dtype", "out")
     }
-    found = {}
-    if operation == "plain":
-        found["y"], found["rstd"] = module.rms_norm_forward(x, *parameters, **options)
-        gradients = module.rms_norm_backward(dy, x, found["rstd"], *parameters, **later)
-    elif operation == "layer":
-        found["y"], found["mean"], found["rstd"] = module.layer_norm_forward(x, *parameters, **options)
-        gradients = module.layer_norm_backward(dy, x, found["mean"], found["rstd"], *parameters, **later)
-    elif operation == "add":
-        found["y"], total, found["rstd"] = module.add_rms_norm_forward(x, arrays["residual"], *parameters, **options)
-        total = found["total"] = total.astype(arrays["dtotal"].dtype) if module is reference else total
-        later["dx_dtype"] = x.dtype
-        gradients = module.add_rms_norm_backward(dy, arrays["dtotal"], total, found["rstd"], *parameters, **later)
-    else:
-        found["y"], found["rstd"] = module.gated_rms_norm_forward(x, arrays["gate"], *parameters, **options)
-        gradients = module.gated_rms_norm_backward(dy, x, arrays["gate"], found["rstd"], *parameters, **later)
-    return found | {name: value for name, value in gradients._asdict().items() if value is not None}
+    function = _FUNCTIONS[operation]
+    others = [arrays[name] for name in ("gate", "cos", "sin") if name in arrays]
+    names = ["y", *["total"] * operation.startswith("add"), *["mean"] * ("rms" not in function), "rstd"]
+    if operation.endswith("modulated"):
+        parameters = arrays.get("scale"), arrays.get("shift"), *parameters
+    if "x_scale" in arrays:
+        options["x_scale"], later["x_scale"], later["x"] = arrays["x_scale"], arrays["x_scale"], x
+    added = [arrays["residual"]] if "total" in names else []
+    outputs = getattr(module, f"{function}_forward")(x, *added, *others, *parameters, **options)
+    found = dict(zip(names, outputs, strict=True))
+    saved = [x]
+    if added:
+        found["total"] = found["total"].astype(arrays["dtotal"].dtype) if module is reference else found["total"]
+        saved, later["dx_dtype"] = [arrays["dtotal"], found["total"]], x.dtype
+    statistics = [found[name] for name in ("mean", "rstd") if name in found]
+    gradients = getattr(module, f"{function}_backward")(dy, *saved, *others, *statistics, *parameters, **later)
+    return {name: value for name, value in (found | gradients._asdict()).items() if value is not None}
 
 
 def compute(backend, case, arrays=None):
@@ -102,8 +125,8 @@ def check(backend, case, arrays=None):
 
 
 def assert_within_bounds(found, operation, arrays, **options):
-    exact = run(reference, operation, arrays, **options)
     with np.errstate(all="ignore"):
+        exact = exact_results(operation, arrays, **options)
         bounds = _bounds(exact, operation, arrays, options)
     for name, values in found.items():
         like = {"y": "dy", "total": "dtotal", "dresidual": "dtotal"}.get(name, name[1:])
@@ -120,9 +143,9 @@ def same_bits(a, b):
 
 def _bounds(exact, operation, arrays, options):
     """First-order bounds on each result before its last rounding. u is the accumulator's unit roundoff."""
-    source = exact.get("total", arrays["x"])
+    source = exact["total"].astype(arrays["dtotal"].dtype) if "total" in exact else arrays["x"]
     accumulator = np.finfo(np.float64 if source.dtype == np.float64 else np.float32)
-    # In float64 the reference errs as much as we do.
+    # In float64 the exact results err as much as we do.
     u, tiny = (
         float(accumulator.eps) * (1.0 if source.dtype == np.float64 else 0.5),
         float(accumulator.smallest_subnormal),
@@ -145,8 +168,8 @@ def _bounds(exact, operation, arrays, options):
         """How far apart two roundings of `values` can be, and the rounded values."""
         if dtype is None:
             return error, values
-        low, high, rounded = (converted(v, dtype).astype(float) for v in (values - error, values + error, values))
-        return high - low + (error if numpy_dtype(dtype).itemsize >= accumulator.dtype.itemsize else 0), rounded
+        low, high, rounded = (stored(v, dtype) for v in (values - error, values + error, values))
+        return high - low + (error if dtype.itemsize >= accumulator.dtype.itemsize else 0), rounded
 
     before = after = 1.0
     gate_error = slope = slope_error = 0.0
@@ -170,18 +193,37 @@ def _bounds(exact, operation, arrays, options):
 
     weight = wide("weight", 1.0) + (options.get("weight_offset", 0.0) if arrays.get("weight") is not None else 0)
     weight_error = u * (np.abs(weight) + np.abs(wide("weight")))
-    weight_dtype = None if arrays.get("weight") is None else arrays["weight"].dtype.name
-    steps = rounding_steps(options.get("rounding", "once"), source.dtype.name, weight_dtype, arrays["dy"].dtype.name)
+    weight_dtype = None if arrays.get("weight") is None else arrays["weight"].dtype
+    steps = intermediate_dtypes(options.get("rounding"), source.dtype, weight_dtype, arrays["dy"].dtype)
     used_error, used_xhat = rounding_doubt(xhat, xhat_error, steps[0])
     product = used_xhat * weight
     product_error = used_error * np.abs(weight) + np.abs(used_xhat) * weight_error + u * np.abs(product) + tiny
     affine = np.abs(product) + np.abs(wide("bias"))
-    is_last = arrays.get("bias") is None and operation != "gate_after" and steps[1] == arrays["dy"].dtype.name
+    is_followed = operation == "gate_after" or options.get("post_activation") or {"cos", "scale", "shift"} & set(arrays)
+    is_last = arrays.get("bias") is None and not is_followed and steps[1] == arrays["dy"].dtype
     affine_error = rounding_doubt(product, product_error, None if is_last else steps[1])[0] + 2 * u * affine
 
-    daffine = np.abs(wide("dy") * after)
+    dy = np.abs(wide("dy"))
+    y_error, daffine = np.abs(after) * (affine_error + affine * after_error), dy * np.abs(after)
+    daffine_error = daffine * after_error
+    if "scale" in arrays or "shift" in arrays:
+        factor, factor_error = np.abs(1 + wide("scale")), 2 * u * (1 + np.abs(wide("scale")))
+        y_error = factor * (affine_error + 2 * u * affine) + factor_error * affine + 2 * u * np.abs(wide("shift"))
+        daffine, daffine_error = dy * factor, dy * (factor_error + u * factor)
+    if options.get("post_activation"):  # silu's first two derivatives are at most 1.1 and 0.5
+        norm = exact["norm"]
+        curve_error = (8 + 2 * np.abs(norm)) * u * logistic(norm) + 2**-126  # the reciprocal flushes subnormals
+        y_error = 1.1 * affine_error + curve_error * np.abs(norm)
+        daffine = dy * np.abs(logistic(norm) * (1 + norm * logistic(-norm)))
+        daffine_error = dy * (0.5 * affine_error + 2 * curve_error * (1 + np.abs(norm)))
+    if operation == "rotary":
+        tables = (arrays[name].astype(np.float64) for name in ("cos", "sin"))
+        own, other, partners = map(np.abs, rotation_terms(*tables, source.shape[-1], **options))
+        each_error = affine_error + 3 * u * affine
+        y_error, daffine = each_error * own + each_error[..., partners] * other, dy * own + (dy * other)[..., partners]
+        daffine_error = 3 * u * daffine
     g = daffine * np.abs(weight)
-    g_error = g * (after_error + 2 * u) + daffine * weight_error
+    g_error = daffine_error * np.abs(weight) + 2 * u * g + daffine * weight_error
     terms = g + np.abs(xhat) * mean(g * np.abs(xhat)) + (mean(g) if "mean" in exact else 0)
     inherited = g_error + mean(g_error) + xhat_error * mean(g * np.abs(xhat))
     inherited = inherited + np.abs(xhat) * mean(g * xhat_error + g_error * np.abs(xhat))
@@ -201,15 +243,20 @@ def _bounds(exact, operation, arrays, options):
         return np.sum(errors + (depth + 2) * u * terms + tiny, summed)
 
     return {
-        "y": np.abs(after) * (affine_error + affine * after_error) + tiny,
+        "y": y_error + tiny,
         "total": np.zeros(source.shape),
         "rstd": rstd * rstd_error,
         "mean": centre_error,
-        "dx": np.abs(before) * (dvalues_error + dvalues * before_error) + tiny,
+        "dx": np.abs(before * wide("x_scale", 1.0))
+        * (dvalues_error + dvalues * (before_error + 2 * u * ("x_scale" in arrays)))
+        + tiny,
         "dresidual": dvalues_error,
         "dgate": dgate + tiny,
-        "dweight": down_rows("weight", daffine * np.abs(xhat), daffine * (used_error + np.abs(xhat) * after_error)),
-        "dbias": down_rows("bias", daffine, daffine * after_error),
+        "dweight": down_rows("weight", daffine * np.abs(xhat), daffine * used_error + np.abs(xhat) * daffine_error),
+        "dbias": down_rows("bias", daffine, daffine_error),
+        "dscale": down_rows("scale", dy * affine, dy * affine_error),
+        "dshift": down_rows("shift", dy, 0.0),
+        "dx_scale": down_rows("x_scale", dvalues * np.abs(wide("x")), dvalues_error * np.abs(wide("x"))),
     }
 
 

@@ -1,19 +1,28 @@
 """Problems to plan, made without any array."""
 
-from cupy_rmsnorm._dtypes import accumulator
-from cupy_rmsnorm._operands import dense
-from cupy_rmsnorm._options import Options
-from cupy_rmsnorm._problem import describe
+from cupy_rmsnorm._spec.checks import checked_problem
+from cupy_rmsnorm._spec.dtypes import accumulator
+from cupy_rmsnorm._spec.options import Options
+from cupy_rmsnorm._spec.strides import dense
 
 
-def problem(shape, backward=False, operation="plain", dtype="bfloat16", weight_shape=None, axis=-1, **options):
-    x, statistic = (
-        dense(shape, dtype),
-        dense([n for i, n in enumerate(shape) if i != axis % len(shape)], accumulator(dtype)),
-    )
-    given = {"x": x, "weight": dense(weight_shape or [shape[axis]], dtype)}
+def problem(
+    shape,
+    backward=False,
+    operation="plain",
+    dtype="bfloat16",
+    weight_shape=None,
+    bias_shape=None,
+    axis=-1,
+    neighbours=(),
+    **options,
+):
+    """`neighbours` has more operands' shapes, or their specs, by name; a weight of None takes that away."""
+    axes = tuple(each % len(shape) for each in (axis if isinstance(axis, tuple) else [axis]))
+    x, statistic = dense(shape, dtype), dense([n for i, n in enumerate(shape) if i not in axes], accumulator(dtype))
+    given = {"x": x, "weight": dense(weight_shape or [shape[each] for each in axes], dtype)}
     given |= {"dy": x, "rstd": statistic} if backward else {}
-    results = ["dx", "dweight"] if backward else ["y", "rstd"]
+    results = ["dx"] if backward else ["y", "rstd"]
     if operation == "add":
         given["dtotal" if backward else "residual"] = x
         results += [] if backward else ["total"]
@@ -21,8 +30,24 @@ def problem(shape, backward=False, operation="plain", dtype="bfloat16", weight_s
         given["gate"], results = x, results + ["dgate"] * backward
         options |= {"activation": "silu", "gate_first": operation == "gate_before"}
     elif operation == "layer":
-        given |= {"bias": given["weight"]} | ({"mean": statistic} if backward else {})
-        results, options = [*results, "dbias" if backward else "mean"], options | {"centered": True}
+        given["bias"], options["centered"] = dense(bias_shape, dtype) if bias_shape else given["weight"], True
     elif operation == "fp8":
-        results, options = ["y", "scale_out"], options | {"fp8": "float8_e4m3fn"}
-    return describe(Options(axis=(axis,), **options), given, results, {})
+        results, options = ["y", "scale_out"], options | {"fp8": "e4m3"}
+    given |= {name: dense(each, dtype) if type(each) is tuple else each for name, each in dict(neighbours).items()}
+    given = {name: each for name, each in given.items() if each}
+    if options.get("centered"):
+        given, results = (given | {"mean": statistic}, results) if backward else (given, [*results, "mean"])
+    if backward:
+        results += [f"d{name}" for name in ("weight", "bias", "gain", "shift", "x_scale") if name in given]
+        given, results = (given | {"branch": x}, [*results, "dresidual"]) if "x_scale" in given else (given, results)
+    return checked_problem(Options(axis=axes, **options), given, results, {})
+
+
+def rotation(shape, table_dtype="bfloat16", width=None, **options):
+    table = dense((shape[-3], 1, width or shape[-1]), table_dtype)
+    return {"shape": shape, "neighbours": {"cos": table, "sin": table}, **options}
+
+
+def modulation(shape, *more, **options):
+    shapes = dict.fromkeys(("gain", "shift", *more), (shape[0], 1, shape[-1])) | {"weight": None}
+    return {"shape": shape, "neighbours": shapes, "centered": True, **options}

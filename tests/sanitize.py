@@ -22,18 +22,24 @@ CASES = [
     Case((700, 3, 64), bias="same", parameter_shape=(3, 64)),
     Case((3, 20000), dtype="float32", magnitude=np.array([[1], [1e25], [1e-25]]), options={"eps": 0.0}),
     Case((0, 64)),
+    Case((1100, 33), "add"),
+    Case((2, 1032, 40), "layer", axis=(1,)),
+    Case((9000, 2, 72), bias="same", parameter_shape=(9000, 1, 72)),
+    Case((9001, 333), layouts={"dy": "transposed", "out": "transposed"}),
 ]
 
 
 def run_norms(limits):
-    from .test_fp8 import check_quantised
+    from . import test_fp8, test_neighbours
 
     with Backend(f"gpu-{limits}") as backend:
-        for case in CASES:
+        for case in (*CASES, *test_neighbours.CASES.values()):
             check(backend, case)
+        test_neighbours.test_q_and_k_of_a_packed_tensor_in_place(backend, (3, 300, 96), (-2, -1))
+        test_fp8.test_a_layer_norm_with_scales_that_are_powers_of_two_and_y_beside_it(backend, "e4m3", None)
         for options in ({}, {"block_size": 128}, {"scale": np.float32([0.004])}):
-            check_quantised(backend, Case((5, 1152), "add"), **options)
-        check_quantised(backend, Case((3, 20001), layouts=ODD), "e5m2")
+            test_fp8.check_quantised(backend, Case((5, 1152), "add"), **options)
+        test_fp8.check_quantised(backend, Case((3, 20001), layouts=ODD), "e5m2")
 
 
 def run_torch_kernels():

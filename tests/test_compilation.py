@@ -6,14 +6,16 @@ import re
 import pytest
 import torch
 
-from cupy_rmsnorm import _runtime, _source
-from cupy_rmsnorm._plan import plan
+from cupy_rmsnorm._plan.planner import plan
+from cupy_rmsnorm._plan.source import KERNELS
+from cupy_rmsnorm._runtime import devices
 from cupy_rmsnorm.torch._mlp import _elementwise
 
-from .backends import H100, LIMITS
+from .backends import H100, H200, LIMITS
+from .emulator import Recorder
 from .nvrtc import VERSION, compile_variant
 from .oracle import OPERATIONS
-from .problems import problem
+from .problems import modulation, problem, rotation
 
 GPUS = {
     75: dataclasses.replace(H100, **LIMITS["sm75"]),
@@ -23,22 +25,12 @@ GPUS = {
 }
 
 
-class Recorder:
-    def __init__(self, limits):
-        self.limits, self.plans = limits, []
-
-    def load(self, planned):
-        self.plans.append(planned)
-        return lambda addresses, stream: None
-
-
 @pytest.mark.parametrize("arch", GPUS)
 def test_every_kernel_compiles(arch, monkeypatch):
     if arch == 120 and VERSION < (12, 8):
         pytest.skip("sm_120 needs NVRTC 12.8")
     recorder, hidden = Recorder(GPUS[arch]), torch.ones(16, 32, dtype=torch.bfloat16)
-    monkeypatch.setitem(_runtime.devices, _runtime.HOST, recorder)
-    monkeypatch.setattr(_elementwise, "_launchers", _runtime.Cache())
+    monkeypatch.setitem(devices.devices, devices.HOST, recorder)
     activation = _elementwise.Activation.named("geglu", None)
     activation.backward(hidden, activation.forward(hidden))
     _elementwise.quantize(hidden, torch.float8_e5m2, True, True)
@@ -49,20 +41,24 @@ def test_every_kernel_compiles(arch, monkeypatch):
         problem((8, 4099), True, "gate_after", "float64"),
         problem((8, 4096), True, "gate_before"),
         problem((64, 1 << 20), False, "layer"),
+        problem((1 << 22, 2), axis=0),
+        problem((4096, 4, 150), True, "layer", weight_shape=(4096, 1, 150)),
         problem((64, 1 << 20), True, "add", "float32"),
+        problem(**rotation((64, 16, 72), "float16", dtype="float16", stepwise=True)),
+        problem(**modulation((2, 4096, 3072), "x_scale"), operation="add", backward=True),
     ):
-        recorder.load(plan(each, GPUS[arch]))
-    variants = {launch.variant for planned in recorder.plans for launch in planned.launches}
-    assert {variant.kernel for variant in variants} == {path.stem for path in _source.KERNELS.glob("*.cu")}
+        recorder.compiled.update(launch.variant for launch in plan(each, GPUS[arch]).launches)
+    variants = recorder.compiled
+    assert {variant.kernel for variant in variants} == {path.stem for path in KERNELS.glob("*/*.cu")}
     for variant in variants:
         compiled = compile_variant(variant, arch)
         assert compiled.registers > 0 and compiled.shared_bytes <= 48 << 10
         assert "ld.global.nc" not in compiled.ptx, "it could be hoisted above the wait for the previous kernel"
 
 
-WIDTHS = (64, 96, 128, 576, 768, 1024, 1152, 2048, 2560, 2880, 3584, 4096, 4099, 5120, 6144, 7168, 8192, 12288, 16384)
+WIDTHS = (64, 96, 128, 576, 768, 1024, 1152, 1536, 2048, 2560, 2880, 3072, 3584, 4096, 4099, 5120, 6144, 7168, 8192)
 SPILL_CASES = [
-    *({"shape": (8192, cols)} for cols in (*WIDTHS, 18432, 32768, 65536)),
+    *({"shape": (8192, cols)} for cols in (*WIDTHS, 12288, 16384, 18432, 32768, 65536)),
     *({"shape": shape} for shape in ((1, 4096), (32, 4096), (128, 7168), (448, 1024))),
     *({"shape": (8192, 4096), "dtype": dtype} for dtype in ("float16", "float32")),
     *(
@@ -70,17 +66,27 @@ SPILL_CASES = [
         for name in (*OPERATIONS[1:], "fp8")
         for shape in ((8192, 4096), (8192, 7168))
     ),
+    *({"shape": (1 << 18, cols)} for cols in (33, 150, 1025)),
     {"shape": (8192, 32, 128), "weight_shape": (32, 128)},
     {"shape": (32, 256, 4096), "axis": 1},
     {"shape": (8192, 1024), "rounding": "before_weight"},
+    rotation((8, 2048, 16, 128), rounding="before_weight", stepwise=True),
+    rotation((1, 4608, 24, 128), "float32", interleaved=True, stepwise=True),
+    modulation((128, 256, 1152), stepwise=True),
+    modulation((2, 4096, 3072), "x_scale", operation="add", stepwise=True),
+    {"shape": (1, 96, 399360), "axis": 1, "post_activation": "silu"},
 ]
 
 
-@pytest.mark.parametrize("case", SPILL_CASES, ids=str)
+@pytest.mark.parametrize(
+    "case", SPILL_CASES, ids=lambda case: str({**case, "neighbours": [*case.get("neighbours", ())]})
+)
 def test_fused_kernels_do_not_spill_or_flush_on_sm_90(case):
     spilled_bytes = 0
-    for backward in (False, True)[: 1 + (case.get("operation") != "fp8")]:
-        variant = plan(problem(**case, backward=backward), H100).launches[0].variant
+    problems = [
+        problem(**case, backward=backward) for backward in (False, True)[: 1 + (case.get("operation") != "fp8")]
+    ]
+    for variant in {plan(each, gpu).launches[0].variant for each in problems for gpu in (H100, H200)}:
         compiled = compile_variant(variant, 90)
         assert variant.kernel.startswith(("fused", "short"))
         assert not re.search(r"\b(add|sub|mul|fma|div|cvt)\S*\.ftz", compiled.ptx)

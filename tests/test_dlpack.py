@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from cupy_rmsnorm import _cupy, _dlpack, reference, rms_norm, rms_norm_backward, rms_norm_forward, rms_norm_fp8
+from cupy_rmsnorm import reference, rms_norm, rms_norm_backward, rms_norm_forward, rms_norm_fp8
+from cupy_rmsnorm._arrays import dlpack
+from cupy_rmsnorm._runtime import compiler, driver
 from cupy_rmsnorm.testing import assert_close
 
 from .oracle import same_bits
@@ -32,7 +34,7 @@ class Foreign:
             raise TypeError("unexpected keyword argument")
         capsule = self.array.__dlpack__(stream=stream, **newer)
         if self.byte_offset:  # the same address, split in two
-            tensor = _dlpack._Versioned.from_address(_dlpack._pointer_of(capsule, b"dltensor_versioned")).tensor
+            tensor = dlpack._Versioned.from_address(dlpack._pointer_of(capsule, b"dltensor_versioned")).tensor
             tensor.data, tensor.byte_offset = tensor.data - self.byte_offset, self.byte_offset
         return capsule
 
@@ -105,7 +107,7 @@ def test_jax(platform):
 
 @pytest.mark.gpu
 def test_kinds_mix_with_their_streams_ordered():
-    cupy = _cupy.cupy()
+    cupy = compiler.cupy()
     x, weight, out = cupy.asarray(X), torch.zeros(64, device="cuda"), torch.zeros(5, 64, device="cuda")
     rms_norm(x, weight, out=out)  # compiling would hide a race
     torch.cuda.synchronize()
@@ -120,7 +122,7 @@ def test_kinds_mix_with_their_streams_ordered():
 
 @pytest.mark.gpu
 def test_a_producers_memory_lives_until_the_kernel_has_run():
-    cupy = _cupy.cupy()
+    cupy = compiler.cupy()
     rms_norm(Foreign(torch.tensor(X, device="cuda")))
     with cupy.cuda.Stream(non_blocking=True) as stream:
         tensor = torch.tensor(X, device="cuda")
@@ -140,17 +142,15 @@ def test_a_producers_memory_lives_until_the_kernel_has_run():
 @pytest.mark.gpu
 def test_a_call_from_another_context_runs_and_leaves_it_current():
     """This is how a call finds a thread whose current device is not its array's."""
-    from cupy_rmsnorm import _driver
-
-    x = _cupy.cupy().asarray(X)
+    x = compiler.cupy().asarray(X)
     out = rms_norm(x * 0)
     rms_norm(out, out=out)
     other, found = ctypes.c_void_p(), ctypes.c_void_p()
-    _driver.call("cuCtxCreate_v2", ctypes.byref(other), 0, 0)
+    driver.call("cuCtxCreate_v2", ctypes.byref(other), 0, 0)
     try:
         rms_norm(x, out=out)
-        _driver.call("cuCtxGetCurrent", ctypes.byref(found))
+        driver.call("cuCtxGetCurrent", ctypes.byref(found))
     finally:
-        _driver.call("cuCtxDestroy_v2", other)
+        driver.call("cuCtxDestroy_v2", other)
     assert found.value == other.value
     assert_close(out, reference.rms_norm(X), ulps=2)

@@ -10,14 +10,30 @@ from .backends import Backend
 from .oracle import Case, check
 
 FAULTS = {
-    "barrier of a row's sum": ("reduce.cuh", "      block_barrier();\n", "", (40, 1024)),
-    "barrier of the column sums": ("column_sums.cuh", "if (k > 0) block_barrier();", "", (700, 1024)),
-    "wait for the cluster": ("reduce.cuh", "if (turn == 0) cluster_wait();", "", (2, 40000)),
-    "wait for the mail": ("reduce.cuh", "wait_for_mail(mailbox, turn / 2 % 2);", "", (2, 40000)),
-    "wait for the previous kernel": ("fused_forward.cu", "wait_for_previous_kernel();", "", (3, 64)),
-    "bound on the rows": ("fragment.cuh", "if (live && tile.holds(k)) packet", "if (tile.holds(k)) packet", (63, 64)),
-    "bound on the columns": ("fragment.cuh", "if (live && tile.holds(k)) packet", "if (live) packet", (3, 56)),
-    "mask past the row's end": ("fragment.cuh", "      zero_overhang(tile);\n", "", (3, 61)),
+    "barrier of a row's sum": ("tile/reduce.cuh", "      block_barrier();\n", "", (40, 1024)),
+    "barrier of the column sums": (
+        "tile/column_sums.cuh",
+        "if (k > 0 || follows_another) block_barrier();",
+        "",
+        (700, 1024),
+    ),
+    "wait for the cluster": ("tile/reduce.cuh", "if (turn == 0) cluster_wait();", "", (2, 40000)),
+    "wait for the mail": ("tile/reduce.cuh", "wait_for_mail(mailbox, turn / 2 % 2);", "", (2, 40000)),
+    "wait for the previous kernel": ("fused/fused_forward.cu", "wait_for_previous_kernel();", "", (3, 64)),
+    "bound on the rows": (
+        "tile/fragment.cuh",
+        "if (live && tile.holds(k)) packet",
+        "if (tile.holds(k)) packet",
+        (63, 64),
+    ),
+    "bound on the columns": ("tile/fragment.cuh", "if (live && tile.holds(k)) packet", "if (live) packet", (3, 56)),
+    "barrier of a shifted store": (
+        "tile/shifted_store.cuh",
+        "  warp_barrier();  // the last",
+        "// the last",
+        (9, 123),
+    ),
+    "mask past the row's end": ("tile/fragment.cuh", "      zero_overhang(tile);\n", "", (3, 61)),
 }
 
 
@@ -49,7 +65,7 @@ def test_the_emulator_under_address_sanitizer(is_faulty):
     if not os.path.isabs(library):
         pytest.skip("g++ has no AddressSanitizer here")
     edits = (
-        ("fragment.cuh", "if (row.live && tile.holds(k, b / kSize))", "if (tile.holds(k, b / kSize))"),
+        ("tile/fragment.cuh", "if (row.live && tile.holds(k, b / kSize))", "if (tile.holds(k, b / kSize))"),
     ) * is_faulty
     environment = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0", "CUPY_RMSNORM_TEST_SANITIZED": "1"}
     command = [sys.executable, "-c", PROGRAM.format(edits=edits)]

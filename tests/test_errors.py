@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 import cupy_rmsnorm
-from cupy_rmsnorm import add_rms_norm, gated_rms_norm, reference, rms_norm, rms_norm_backward, rms_norm_fp8
+from cupy_rmsnorm import (
+    add_modulated_norm,
+    add_rms_norm,
+    gated_rms_norm,
+    modulated_norm,
+    reference,
+    rms_norm,
+    rms_norm_backward,
+    rms_norm_fp8,
+    rotary_rms_norm,
+)
 from cupy_rmsnorm.testing import assert_close
 
 from .backends import Backend
@@ -58,6 +68,25 @@ REFUSALS = [
     (rms_norm_fp8, {"fp8": "e3m4"}, ValueError, "fp8 is 'e3m4'"),
     (rms_norm_fp8, {"scale_out": ones(3)}, ValueError, "scale_out has shape"),
     (rms_norm_fp8, {"residual_out": ones(3, 8)}, ValueError, "residual_out is given, but residual is not"),
+    (rms_norm_fp8, {"scale": ones(1), "power_of_two": True}, ValueError, "power_of_two is True, but scale is given"),
+    (rms_norm_fp8, {"normalized_out": ones(3, 8, dtype=np.float16)}, TypeError, "normalized_out has dtype float16"),
+    (rms_norm, {"post_activation": "gelu"}, ValueError, "post_activation is 'gelu'"),
+    (modulated_norm, {"scale": ones(3, 1)}, ValueError, r"scale has shape \(3, 1\)"),
+    (modulated_norm, {"scale": None, "shift": ones(2, 8)}, ValueError, r"shift has shape \(2, 8\)"),
+    (add_modulated_norm, {"residual": X, "x_scale": ones(7)}, ValueError, r"x_scale has shape \(7,\)"),
+    (rotary_rms_norm, {"cos": None, "sin": X}, TypeError, "cos is None"),
+    (rotary_rms_norm, {"cos": ones(2, 8), "sin": X}, ValueError, r"cos has shape \(2, 8\); but for its last axis"),
+    (rotary_rms_norm, {"cos": X, "sin": ones(1, 3, 8)}, ValueError, r"sin has shape \(1, 3, 8\)"),
+    (rotary_rms_norm, {"cos": ones(), "sin": X}, ValueError, r"cos has shape \(\)"),
+    (rotary_rms_norm, {"cos": ones(10), "sin": ones(10)}, ValueError, "so rotary_dim is 10"),
+    (rotary_rms_norm, {"cos": ones(3), "sin": ones(3)}, ValueError, "so rotary_dim is 3"),
+    (rotary_rms_norm, {"cos": X, "sin": ones(4)}, ValueError, "their widths must agree"),
+    (rotary_rms_norm, {"cos": X, "sin": X, "rotary_dim": 7}, ValueError, "rotary_dim is 7; it must be even"),
+    (rotary_rms_norm, {"cos": X, "sin": X, "rotary_dim": 16}, ValueError, "rotary_dim is 16.*at most 8"),
+    (rotary_rms_norm, {"cos": X, "sin": X, "rotary_dim": 6}, ValueError, "must be rotary_dim, 6, or half"),
+    (rotary_rms_norm, {"cos": X, "sin": X, "rotary_dim": 8.0}, TypeError, "rotary_dim is 8.0"),
+    (rotary_rms_norm, {"cos": X, "sin": X, "axis": 0}, ValueError, "to rotate the last axis"),
+    (rotary_rms_norm, {"cos": X.astype(np.complex64), "sin": X}, TypeError, "cos has dtype complex64"),
 ]
 
 
@@ -85,9 +114,13 @@ def test_backward_refusals(changes, message):
         rms_norm_backward(**{"dy": X, "x": X, "rstd": ones(3)} | changes)
 
 
-def test_parameters_that_vary_along_different_axes_are_refused():
-    with pytest.raises(ValueError, match=r"weight has shape \(3, 8\) and bias has shape \(2, 1, 8\)"):
-        rms_norm(ones(2, 3, 8), ones(3, 8), ones(2, 1, 8))
+def test_a_backward_must_be_told_what_its_forward_was():
+    with pytest.raises(ValueError, match="mean is given, but centered is False"):
+        cupy_rmsnorm.modulated_norm_backward(X, X, ones(3), ones(3), X)
+    with pytest.raises(TypeError, match="mean is None"):
+        cupy_rmsnorm.modulated_norm_backward(X, X, None, ones(3), X, centered=True)
+    with pytest.raises(TypeError, match="x is None"):
+        cupy_rmsnorm.add_modulated_norm_backward(X, X, X, None, ones(3), x_scale=X)
 
 
 def test_a_row_past_the_limit_is_refused_before_anything_is_allocated():

@@ -87,6 +87,17 @@ def test_only_nan_becomes_nan(backend, scale):
     assert np.isfinite(scales).all() and (scale is not None or scales[0, 0] == 1)
 
 
+@pytest.mark.parametrize("scaling", [{}, {"block_size": 64}, {"scale": np.float32([0.5])}], ids=str)
+@pytest.mark.parametrize("poison", [np.inf, -np.inf, np.nan])
+def test_a_value_that_is_not_finite_stays_so(backend, scaling, poison):
+    x, bias = np.ones((2, 128), BF16), np.zeros(128, BF16)
+    bias[70] = poison
+    scaling = {name: backend.put(value) if name == "scale" else value for name, value in scaling.items()}
+    data, scales, _ = map(backend.get, rms_norm_fp8(backend.put(x), None, backend.put(bias), **scaling))
+    restored = data.view(FORMATS["e4m3"]).astype(float) * np.repeat(scales, 128 // scales.shape[-1], -1)
+    assert np.isnan(restored[:, 70]).all() and np.delete(restored, 70, 1) == pytest.approx(1)
+
+
 @pytest.mark.parametrize("fp8", FORMATS)
 def test_every_bfloat16_converts_as_ml_dtypes_does(fused, fp8):
     values = np.arange(1 << 16, dtype=np.uint16).view(BF16)
@@ -95,6 +106,27 @@ def test_every_bfloat16_converts_as_ml_dtypes_does(fused, fp8):
     data = fused.get(rms_norm_fp8(zeros, None, fused.put(values), scale=one, fp8=fp8).data)[0].view(FORMATS[fp8])
     limit = float(ml_dtypes.finfo(FORMATS[fp8]).max)
     assert (data == np.clip(values.astype(np.float32), -limit, limit).astype(FORMATS[fp8])).all()
+
+
+@pytest.mark.parametrize(("fp8", "block_size"), [("e4m3", None), ("e5m2", 64)])
+def test_a_layer_norm_with_scales_that_are_powers_of_two_and_y_beside_it(backend, fp8, block_size):
+    arrays, limit = Case((9, 128), "add", bias="same").arrays(), float(ml_dtypes.finfo(FORMATS[fp8]).max)
+    x, residual, weight, bias = (backend.put(arrays[name]) for name in ("x", "residual", "weight", "bias"))
+    y = backend.get(cupy_rmsnorm.add_layer_norm(x, residual, weight, bias)[0])
+    options = {"fp8": fp8, "block_size": block_size, "centered": True, "power_of_two": True}
+    data, scales, _ = map(backend.get, rms_norm_fp8(x, weight, bias, residual=residual, normalized_out=x, **options))
+    assert same_bits(backend.get(x), y)
+    blocks = y.astype(np.float32).reshape(9, -1, block_size or 128)
+    largest = np.abs(blocks).max(-1)
+    assert (np.frexp(scales)[0] == 0.5).all() and ((largest <= scales * limit) & (2 * largest > scales * limit)).all()
+    assert same_bits(data, (blocks / scales[..., None]).astype(FORMATS[fp8]).view(np.uint8).reshape(9, 128))
+
+
+def test_a_scale_that_is_a_power_of_two_already_stays(backend):
+    largest = np.float32([448, np.nextafter(np.float32(448), 500), 7, 0, 1e-40, 3.4e38, np.nextafter(np.float32(7), 0)])
+    bias = backend.put(np.repeat(largest[:, None], 8, axis=1))
+    scales = rms_norm_fp8(backend.put(np.zeros((7, 8), np.float32)), None, bias, power_of_two=True).scale
+    assert np.log2(backend.get(scales)[:, 0]).tolist() == [0, 1, -6, 0, -126, 120, -6]
 
 
 def test_it_writes_into_given_arrays_and_restores_the_reference(backend):

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import cupy_rmsnorm
-from cupy_rmsnorm import _cupy, _runtime, reference
-from cupy_rmsnorm._kinds import to_numpy
+from cupy_rmsnorm import reference
+from cupy_rmsnorm._arrays.kinds import to_numpy
+from cupy_rmsnorm._runtime import compiler, devices
 from cupy_rmsnorm.testing import assert_close
 from cupy_rmsnorm.torch import rms_norm
 
@@ -116,7 +117,7 @@ def test_a_chain_of_dependent_launches(shape):
 
 
 def test_cupy_runs_on_its_current_stream_and_in_its_graphs():
-    cupy, values = _cupy.cupy(), np.float32([[1, 2, 3, 4]])
+    cupy, values = compiler.cupy(), np.float32([[1, 2, 3, 4]])
     x, source = cupy.asarray(0 * values), cupy.asarray(values)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         cupy_rmsnorm.rms_norm(x)
@@ -132,6 +133,21 @@ def test_cupy_runs_on_its_current_stream_and_in_its_graphs():
         x.set(-values)
         graph.launch(stream)
         assert_close(y, reference.rms_norm(-values), ulps=2)
+
+
+def test_a_cupy_graph_owns_its_workspace():
+    cupy, x = compiler.cupy(), np.random.default_rng(0).normal(size=(2048, 1024)).astype(np.float32)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, weight = cupy.asarray(x), cupy.asarray(x[0])
+        y, rstd = cupy_rmsnorm.rms_norm_forward(x, weight)
+        wanted = cupy_rmsnorm.rms_norm_backward(y, x, rstd, weight).dweight.get()
+        stream.begin_capture()
+        gradients = cupy_rmsnorm.rms_norm_backward(y, x, rstd, weight)
+        graph = stream.end_capture()
+        zeros = [cupy.zeros(size, np.uint8) for size in [1 << 22, 1 << 19, 1 << 16, 1 << 12] * 16]
+        for _ in range(2):
+            graph.launch(stream)
+        assert not any(each.get().any() for each in zeros) and (gradients.dweight.get() == wanted).all()
 
 
 def test_eight_threads_on_their_own_streams():
@@ -156,7 +172,7 @@ def test_a_hundred_thousand_row_counts_keep_memory_flat():
         for rows in counts:
             rms_norm(x[:rows], (8,), weight)
         peak_kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return len(_runtime.device(0).kernels), torch.cuda.memory_allocated(), peak_kilobytes
+        return len(devices.device(0).kernels), torch.cuda.memory_allocated(), peak_kilobytes
 
     early = state_after([*range(1, 10_000), 100_000])
     late = state_after(range(10_000, 100_000))
@@ -164,7 +180,7 @@ def test_a_hundred_thousand_row_counts_keep_memory_flat():
 
 
 def test_it_recovers_after_running_out_of_memory():
-    cupy, row = _cupy.cupy(), randn(1, 4096)
+    cupy, row = compiler.cupy(), randn(1, 4096)
     with pytest.raises(torch.OutOfMemoryError):
         rms_norm(row.expand(1 << 27, 4096), (4096,))
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
@@ -175,7 +191,7 @@ def test_it_recovers_after_running_out_of_memory():
 
 def test_only_results_and_a_fixed_workspace_are_allocated():
     extra = []
-    for rows in (4096, 40960):
+    for rows in (8192, 81920):
         x, weight, dy = randn(rows, 4096).requires_grad_(), randn(4096).requires_grad_(), randn(rows, 4096)
 
         def peak(call):
@@ -191,10 +207,11 @@ def test_only_results_and_a_fixed_workspace_are_allocated():
 
 EVERY_DTYPE = """
 import numpy as np, cupy_rmsnorm
-from cupy_rmsnorm import _cupy, _dtypes
-for dtype in _dtypes.FLOATS:
-    x = np.array([1, 2, 3, 4], _dtypes.numpy_dtype(dtype))
-    y = cupy_rmsnorm.rms_norm(_cupy.cupy().asarray(x))
+from cupy_rmsnorm._runtime import compiler
+from cupy_rmsnorm._spec import dtypes
+for dtype in dtypes.FLOATS:
+    x = np.array([1, 2, 3, 4], dtypes.numpy_dtype(dtype))
+    y = cupy_rmsnorm.rms_norm(compiler.cupy().asarray(x))
     cupy_rmsnorm.testing.assert_close(y, cupy_rmsnorm.reference.rms_norm(x), ulps=2)
 """
 FIRST_BACKWARD = """

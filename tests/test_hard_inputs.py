@@ -125,6 +125,24 @@ def test_a_large_mean_does_not_cancel_the_variance(backend):
     )
 
 
+@pytest.mark.parametrize(("dtype", "value"), [("f4", 1000.1), ("f4", 1000000.1), ("f4", 3e37), ("f8", 1e15 + 0.25)])
+@pytest.mark.parametrize("cols", [768, 4099])
+def test_a_constant_row_is_all_mean(backend, dtype, value, cols):
+    x = backend.put(np.full((3, cols), value, dtype))
+    y, mean, rstd = map(backend.get, cupy_rmsnorm.layer_norm_forward(x))
+    assert not y.any() and (mean == np.dtype(dtype).type(value)).all() and rstd.tolist() == pytest.approx([1000] * 3)
+
+
+def test_a_spread_of_a_few_last_places_survives_the_mean(backend):
+    steps = np.random.default_rng(0).integers(0, 4, (6, 771))
+    centres = np.float32([[1e6], [0], [1000.1], [-7e30], [3], [5e-30]])
+    x = np.where(centres == 0, steps, centres + steps * np.spacing(centres)).astype(np.float32)
+    exact = (x - x.mean(-1, float, keepdims=True)) / x.astype(float).std(-1, keepdims=True)
+    y = backend.get(cupy_rmsnorm.layer_norm(backend.put(x), eps=0))
+    assert_close(y, exact, ulps=4, atol=1e-6)
+    assert same_bits(y[1:2], backend.get(cupy_rmsnorm.layer_norm(backend.put(x[1:2]), eps=0)))
+
+
 def test_padding_lanes_do_not_count_towards_the_variance(backend):
     y = cupy_rmsnorm.layer_norm(backend.put(np.tile(np.float32([999, 1000, 1001]), 257)))
     assert backend.get(y).tolist() == near([-1.2247, 0, 1.2247] * 257)

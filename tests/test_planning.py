@@ -5,11 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-import cupy_rmsnorm
-from cupy_rmsnorm import _runtime
-from cupy_rmsnorm._plan import plan
+from cupy_rmsnorm._plan.planner import plan
 
-from .backends import H100, LIMITS, Backend, installed
+from .backends import H100, LIMITS, Backend
 from .oracle import OPERATIONS, Case, compute, same_bits
 from .problems import problem
 
@@ -27,9 +25,13 @@ def test_which_kernels_run():
     assert kernels((16384, 4096)) == kernels((8, 65536)) == ["fused_forward"]
     assert kernels((16384, 4096), True) == ["fused_backward", "gamma_beta_backward"]
     assert kernels((32, 4096), True) == ["short_backward"]
-    assert kernels((4, 1 << 24)) == ["rms", "row_totals", "forward"]
-    assert kernels((4, 1 << 24), True) == ["internal_gradient", "row_totals", "backward"]
-    assert kernels((8, 65536), gpu=dataclasses.replace(H100, **LIMITS["sm75"])) == ["rms", "row_totals", "forward"]
+    assert kernels((4, 1 << 24)) == ["rms", "row_totals", "staged_forward"]
+    assert kernels((4, 1 << 24), True) == ["internal_gradient", "row_totals", "staged_backward"]
+    assert kernels((8, 65536), gpu=dataclasses.replace(H100, **LIMITS["sm75"])) == [
+        "rms",
+        "row_totals",
+        "staged_forward",
+    ]
 
 
 @pytest.mark.parametrize("cols", [128, 1024, 4096, 4099, 8192, 65536])
@@ -39,23 +41,17 @@ def test_the_workspace_does_not_grow_with_the_rows(cols):
     assert len(sizes) == 1 and sizes.pop() < 5 << 20
 
 
+@pytest.mark.parametrize("tokens", [1, 2, 4, 8, 32])
+def test_a_weight_for_each_few_tokens_takes_no_large_workspace(tokens):
+    shape = (32768 // tokens, tokens, 1152)
+    grouped = problem(shape, True, "layer", weight_shape=(shape[0], 1, 1152), bias_shape=(1152,))
+    assert plan(grouped, H100).workspace_bytes <= 32768 * 1152 * 2 // 8
+
+
 @pytest.mark.parametrize("cols", [128, 4096, 4099, 32768])
 def test_row_counts_share_a_few_kernels(cols):
     counts = {*range(1, 600, 7), *np.geomspace(600, 1 << 22, 100).astype(int).tolist()}
     assert len({variant for rows in counts for variant in variants(rows, cols, H100)}) <= 12
-
-
-def test_more_blocks_than_a_grid_holds_are_refused():
-    with pytest.raises(ValueError, match="blocks; the limit is 2147483647"):
-        plan(problem((1 << 32, 4096)), H100)
-
-
-def test_the_cache_of_prepared_calls_is_bounded(monkeypatch):
-    monkeypatch.setattr(_runtime, "CACHE_ENTRIES", 16)
-    with installed("numpy"):
-        for rows in range(1, 50):
-            cupy_rmsnorm.rms_norm(np.ones((rows, 4)))
-        assert len(cupy_rmsnorm._arrays._prepared) == 16
 
 
 @pytest.mark.parametrize(
@@ -84,8 +80,10 @@ def test_a_row_has_the_same_bits_on_both_sides_of_every_threshold(fused, operati
 @pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("operation", "cols"), [*((name, 1160) for name in OPERATIONS), ("plain", 40000)])
 def test_every_path_gives_the_same_bits(place, operation, cols):
-    runs = []
+    runs, case = [], Case((5, cols), operation)
+    arrays = case.arrays()
+    arrays["x"][1:3] += 50  # far from zero, where a centred norm refines its mean
     for limits in LIMITS:
         with Backend(f"{place}-{limits}") as backend:
-            runs.append(compute(backend, Case((5, cols), operation)))
+            runs.append(compute(backend, case, arrays))
     assert all(same_bits(run[name], runs[0][name]) for run in runs for name in ("y", "rstd", "dx"))

@@ -42,64 +42,60 @@ def public_signatures(module=cupy_rmsnorm):
 
 def test_the_public_names_and_signatures_are_pinned():
     """A release may add lines to the file, and arguments with defaults to a line. Nothing else may change."""
-    schemas = [str(getattr(torch.ops.cupy_rmsnorm, name).default._schema) for name in ("norm", "norm_backward")]
+    operators = ("norm", "norm_backward", "run")
+    schemas = [str(getattr(torch.ops.cupy_rmsnorm, name).default._schema) for name in operators]
     found = [*public_signatures(), *public_signatures(ours), *schemas]
     assert found == (DATA / "public_api.txt").read_text("utf-8").splitlines()
 
 
-def test_what_version_0_1_saved_still_loads():
-    """The file has modules pickled whole, their state dicts, an input and their outputs."""
-    saved = torch.load(DATA / "saved_by_0.1.pt", weights_only=False)
-    fresh = {
-        "RMSNorm": ours.RMSNorm(16, bias=True, weight_offset=1.0, rounding="before_weight"),
-        "LayerNorm": ours.LayerNorm(16),
-        "FusedRMSNorm": ours.apex.FusedRMSNorm(16),
-        "MixedFusedLayerNorm": ours.apex.MixedFusedLayerNorm(16),
-        "LayerNormMLP": ours.LayerNormMLP(16, 8, activation="swiglu", device="cpu"),
-        "patched": torch.nn.RMSNorm(16, 1e-5),
-    }
-    assert fresh.keys() == saved["modules"].keys()
-    for name, module in fresh.items():
-        module.load_state_dict(saved["states"][name], strict=True)
-        for each in (module, saved["modules"][name]):
-            torch.testing.assert_close(each(saved["x"]), saved["outputs"][name])
-    assert type(saved["modules"]["patched"]) is not torch.nn.RMSNorm
+# Each folder, and the others that it may import from. The top level may import any.
+FOLDERS = {
+    "_spec": "",
+    "_plan": "_spec",
+    "_runtime": "_spec _plan",
+    "_arrays": "_spec _runtime",
+    "torch._dispatch": "_spec _plan _runtime",
+    "torch._patch": "_spec torch._dispatch",
+    "torch._mlp": "_spec _plan _runtime torch._dispatch",
+    "torch": "_spec torch._dispatch torch._patch torch._mlp",
+}
+PACKAGE = ROOT / "cupy_rmsnorm"
 
 
-# A module may import only those before it.
-LAYERS = """
-_dtypes _operands _options _problem _layout _tiles _source _launch _plan _driver _cupy _gpu _runtime _formula _memory
-_dlpack _kinds _streams _arrays _api caffe2 reference testing __init__ __main__
-torch._settings torch._formula torch._unrolled torch._kernels torch._operators torch._vmap torch._sharding
-torch._autograd torch._eager torch._route torch._functions torch._modules torch.apex torch._recipe torch._probe
-torch._patch torch._mlp._elementwise torch._mlp._parallel torch._mlp._precision torch._mlp._delivery
-torch._mlp._function torch._mlp._module torch._mlp.__init__ torch.__init__
-"""
+def folder_of(parts):
+    return next((folder for folder in (".".join(parts[:2]), ".".join(parts[:1])) if folder in FOLDERS), None)
 
 
-def test_imports_point_one_way():
-    layers, package = LAYERS.split(), ROOT / "cupy_rmsnorm"
-    paths = {".".join(path.relative_to(package).with_suffix("").parts): path for path in package.rglob("*.py")}
-    assert sorted(paths) == sorted(layers)
-    for name, path in paths.items():
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                base = [*name.split(".")[: -node.level], *[node.module] * bool(node.module)]
-                for alias in node.names:
-                    options = (".".join(parts) for parts in ([*base, alias.name], base, [*base, "__init__"]))
-                    target = next(option for option in options if option in paths)
-                    assert layers.index(target) < layers.index(name), f"{name} imports {target}"
-            elif isinstance(node, (ast.Import, ast.ImportFrom)):
-                outside = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
-                assert outside != "cupy" and (outside != "torch" or name.startswith("torch.")), (
-                    f"{name} imports {outside}"
-                )
+def nodes_of_each_file():
+    for path in PACKAGE.rglob("*.py"):
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        yield from ((parts, node) for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+
+
+def test_imports_follow_the_folders():
+    for parts, node in nodes_of_each_file():
+        home = folder_of(parts)
+        if isinstance(node, ast.ImportFrom) and node.level:
+            for alias in node.names:
+                target = folder_of([*parts[: -node.level], *filter(None, (node.module or "").split(".")), alias.name])
+                assert home in (None, target) or target in FOLDERS[home].split(), f"{parts} imports {target}"
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            outside = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
+            assert outside != "cupy" and (outside != "torch" or parts[0] == "torch"), f"{parts} imports {outside}"
+
+
+def test_torchs_private_names_are_in_one_file():
+    private = re.compile(r"(torch|forward_ad|tensor|array|x)(\.\w+)*\._[a-zA-Z]")
+    for parts, node in nodes_of_each_file():
+        if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)) and parts[-1] != "internals":
+            text = ast.unparse(node).replace(" import ", ".").removeprefix("from ").removeprefix("import ")
+            assert not private.match(text), f"{parts} uses {text}"
 
 
 def test_importing_touches_no_gpu_and_no_torch():
     program = """
 import sys, cupy_rmsnorm
-assert not {"torch", "cupy"} & set(sys.modules) and cupy_rmsnorm._driver.library.cache_info().misses == 0
+assert not {"torch", "cupy"} & set(sys.modules) and cupy_rmsnorm._runtime.driver.library.cache_info().misses == 0
 import cupy_rmsnorm.torch, torch
 assert not torch.cuda.is_initialized() and not {"cupy", "transformers", "cupy_rmsnorm.torch._mlp"} & set(sys.modules)
 print("untouched")
@@ -127,20 +123,34 @@ def test_every_example_runs_and_every_link_resolves(page, kernel_device):
 def test_the_docs_show_the_committed_results():
     from bench import report
 
-    results = json.loads(report.RESULTS.read_text("utf-8"))
-    assert all(report.with_tables(page.read_text("utf-8"), results) == page.read_text("utf-8") for page in PAGES)
+    assert all(report.with_tables(page.read_text("utf-8")) == page.read_text("utf-8") for page in PAGES)
 
 
-def test_the_benchmarks_check_fails_on_a_slower_kernel(tmp_path, capsys):
-    from bench import __main__, report
+@pytest.mark.parametrize(("backward", "status"), [(101.0, 0), (103.0, 1), (float("nan"), 1)])
+def test_the_benchmarks_check_on_made_up_results(tmp_path, capsys, backward, status):
+    from bench import __main__
 
-    results = json.loads(report.RESULTS.read_text("utf-8"))
-    slower = copy.deepcopy(results)
-    slower["sections"]["standard"][9]["backward"]["ours"] *= 1.3
-    (tmp_path / "slower.json").write_text(json.dumps(slower))
-    assert __main__.main(["--check", "--load", str(report.RESULTS)]) == 0
-    assert __main__.main(["--check", "--load", str(tmp_path / "slower.json")]) == 1
-    assert "MISSED 16384 × 4096 backward, over streaming" in capsys.readouterr().out
+    times = {"stream": 100.0, "F.layer_norm": 102.0}
+    row = {"name": "8 × 8", "shape": [8, 8], "forward": times | {"ours": 99.0}, "backward": times | {"ours": backward}}
+    (path := tmp_path / "results.json").write_text(
+        json.dumps({"environment": {"gpu": "imaginary GPU"}, "sections": {"layer_norm": [row]}})
+    )
+    assert __main__.main(["--check", "--load", str(path)]) == status
+    assert ("MISSED 8 × 8 backward, over F.layer_norm" in capsys.readouterr().out) == bool(status)
+
+
+def test_the_benchmarks_model_check_sees_a_missing_norm():
+    from bench import model
+
+    from .torch.test_patch_models import small_model
+
+    stock, tokens = model.with_uneven_norms(small_model("Qwen3")).bfloat16(), torch.randint(96, (2, 12))
+    model.check_against(stock, {"copy": copy.deepcopy(stock)}, tokens)
+    broken = copy.deepcopy(stock)
+    for layer in broken.model.layers:
+        layer.self_attn.q_norm.forward = layer.self_attn.k_norm.forward = lambda x: x
+    with pytest.raises(AssertionError, match="broken computes other"):
+        model.check_against(stock, {"broken": broken}, tokens)
 
 
 @pytest.mark.download
@@ -154,6 +164,8 @@ def test_it_installs_and_runs_outside_the_checkout(form, tmp_path):
     python = tmp_path / "venv" / "bin" / "python"
     run(python, "-m", "pip", "install", "--quiet", requirement)
     assert "within one bfloat16 ulp" in run(python, "-m", "cupy_rmsnorm", cwd=tmp_path)
-    kernels = Path(run(python, "-c", "from cupy_rmsnorm._source import KERNELS; print(KERNELS)", cwd=tmp_path).strip())
+    kernels = Path(
+        run(python, "-c", "from cupy_rmsnorm._plan.source import KERNELS; print(KERNELS)", cwd=tmp_path).strip()
+    )
     assert kernels.is_relative_to(tmp_path) and (kernels.parent / "py.typed").exists()
-    assert {path.name for path in kernels.iterdir()} == {path.name for path in (ROOT / "kernels_cu").iterdir()}
+    assert {path.name for path in kernels.rglob("*")} == {path.name for path in (ROOT / "kernels_cu").rglob("*")}

@@ -1,11 +1,13 @@
 """Every operation against float64, across dtypes, options, widths, axes and layouts."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import cupy_rmsnorm
 from cupy_rmsnorm import reference
-from cupy_rmsnorm._dtypes import FLOATS
+from cupy_rmsnorm._spec.dtypes import FLOATS
 from cupy_rmsnorm.testing import assert_close
 
 from .backends import LAYOUTS
@@ -51,7 +53,7 @@ def test_a_bfloat16_residual_may_become_float32(backend):
     check(backend, Case((21, 328), "add", options={"residual_dtype": "float32"}))
 
 
-@pytest.mark.parametrize("cols", [1, 3, 8, 96, 128, 771, 1152, 4099, 8192, 18432, 65536, 131080])
+@pytest.mark.parametrize("cols", [1, 3, 8, 33, 96, 128, 150, 771, 1152, 4099, 8192, 18432, 65536, 131080])
 def test_widths(fused, cols):
     check(fused, Case((max(19, 30_000 // cols), cols)))
 
@@ -81,6 +83,11 @@ def test_channels_first(backend, operation):
     check(backend, Case((2, 72, 6, 7), operation, axis=(1,), parameter_shape=(72, 1, 1)))
 
 
+@pytest.mark.parametrize("channels", [776, 2048])
+def test_many_channels_first(fused, channels):
+    check(fused, Case((3, channels, 5, 7), axis=(1,)))
+
+
 @every_operation
 @pytest.mark.parametrize("rows", [2, 700])
 def test_per_head_weights(backend, operation, rows):
@@ -94,6 +101,35 @@ def test_per_head_weights(backend, operation, rows):
 def test_parameters_broadcast_apart(backend, axis, weight_shape, bias_shape):
     case = Case((4, 6, 5, 8), dtype="float32", axis=axis, parameter_shape=weight_shape)
     check(backend, case, case.arrays() | {"bias": np.random.default_rng(1).normal(size=bias_shape).astype(np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("shape", "bias"), [((700, 1, 72), (700, 1, 72)), ((300, 4, 131), (131,)), ((40, 3, 4104), (4104,))]
+)
+@pytest.mark.parametrize("operation", ["plain", "layer"])
+def test_a_weight_for_each_few_tokens(backend, operation, shape, bias):
+    case = Case(shape, operation, parameter_shape=(shape[0], 1, shape[2]))
+    arrays = case.arrays() | {"bias": np.random.default_rng(1).normal(size=bias).astype(np.float32)}
+    check(backend, case, arrays)
+    check(backend, case, arrays | {"weight": arrays["bias"], "bias": arrays["weight"]})
+
+
+@pytest.mark.parametrize(
+    ("case", "copies"),
+    [
+        (Case((700, 72), layouts={"dy": "transposed"}), 1),
+        (Case((3, 250, 67), "add", "float32", layouts={"residual": "transposed", "out": "transposed"}), 2),
+        (Case((2, 30001), layouts={"all": "transposed"}), 5),
+        (Case((2, 70, 9, 40), dtype="float64", axis=(1, 2, 3), layouts={"all": "channels_last"}), 5),
+        (Case((300, 3, 64), parameter_shape=(3, 64), layouts={"all": "transposed"}), 3),
+    ],
+    ids=str,
+)
+def test_scattered_operands_go_through_a_copy_and_keep_their_bits(fused, case, copies, monkeypatch):
+    monkeypatch.setattr(fused.device, "limits", dataclasses.replace(fused.device.limits, l2_bytes=1 << 20))
+    found, dense = check(fused, case), compute(fused, dataclasses.replace(case, layouts={}))
+    assert same_bits(found["y"], dense["y"]) and same_bits(found["dx"], dense["dx"])
+    assert fused.on_gpu or fused.device.launched.count("tiled_copy") == copies
 
 
 @pytest.mark.parametrize("layout", list(LAYOUTS)[1:])

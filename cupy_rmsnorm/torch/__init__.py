@@ -4,7 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import apex
-from ._functions import add_rms_norm, gated_rms_norm, layer_norm, rms_norm, rms_norm_fp8
+from ._functions import (
+    add_layer_norm,
+    add_modulated_norm,
+    add_rms_norm,
+    decompositions,
+    gated_rms_norm,
+    layer_norm,
+    modulated_norm,
+    rms_norm,
+    rms_norm_fp8,
+    rotary_rms_norm,
+)
 from ._modules import LayerNorm, RMSNorm
 from ._patch import PatchReport, patch, unpatch
 
@@ -16,14 +27,19 @@ __all__ = [
     "LayerNormMLP",
     "PatchReport",
     "RMSNorm",
+    "add_layer_norm",
+    "add_modulated_norm",
     "add_rms_norm",
     "apex",
+    "decompositions",
     "fp8_autocast",
     "gated_rms_norm",
     "layer_norm",
+    "modulated_norm",
     "patch",
     "rms_norm",
     "rms_norm_fp8",
+    "rotary_rms_norm",
     "unpatch",
 ]
 

@@ -1,14 +1,23 @@
-"""The public torch functions. Each only describes its problem."""
+"""The public torch functions. Each only says what it asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._api import Quantized
-from ._route import normalize
+from .._spec.options import Activation, Fp8Format, PostActivation, Rounding
+from .._spec.results import Quantized
+from ._dispatch import legacy, operators
+from ._dispatch.norm import CENTERED, RMS, added_norm, fp8_norm, gated_norm, modulating_norm, plain_norm, rotary_norm
+from ._dispatch.route import normalize
 
 Shape = int | Sequence[int]
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """For `ExportedProgram.run_decompositions`: the result runs without this package."""
+    return {operators.run: operators.decomposition, **legacy.TRANSLATORS}
 
 
 def _require(name: str, tensor: Tensor | None) -> None:
@@ -19,37 +28,40 @@ def _require(name: str, tensor: Tensor | None) -> None:
 # fmt: off
 def rms_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None, *,
-    bias: Tensor | None = None, weight_offset: float = 0.0, rounding: str = "once",
-    out_dtype: torch.dtype | None = None, memory_efficient: bool = False,
+    bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None, memory_efficient: bool = False, axis: int | None = None,
+    out: Tensor | None = None, post_activation: PostActivation | None = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, with the options of `cupy_rmsnorm.rms_norm`.
 
     `eps=None` is float32's epsilon (float64's for float64). Autocast casts nothing. `memory_efficient` saves the
-    output for backward in place of the input, which loses information where the weight is near zero.
+    output for backward in place of the input, which loses information where the weight is near zero. `axis` is where
+    `normalized_shape` starts: 1 for the channels of NCHW. `out` may be given where no gradient is needed.
     """
-    y: Tensor = normalize(
-        normalized_shape, (eps, weight_offset, rounding, out_dtype, memory_efficient), (input, weight, bias)
+    norm = plain_norm(
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, RMS, axis, post_activation
     )
-    return y
+    return (normalize(norm, input, weight, bias) if out is None else normalize(norm, input, weight, bias, y=out))[0]
 
 
 def layer_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, bias: Tensor | None = None,
-    eps: float = 1e-5, *, weight_offset: float = 0.0, rounding: str = "once", out_dtype: torch.dtype | None = None,
-    memory_efficient: bool = False,
+    eps: float = 1e-5, *, weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: torch.dtype | None = None,
+    memory_efficient: bool = False, axis: int | None = None, out: Tensor | None = None,
+    post_activation: PostActivation | None = None,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, with the options of `rms_norm`."""
-    y: Tensor = normalize(
-        normalized_shape, (eps, weight_offset, rounding, out_dtype, memory_efficient, True), (input, weight, bias)
+    norm = plain_norm(
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, CENTERED, axis, post_activation
     )
-    return y
+    return (normalize(norm, input, weight, bias) if out is None else normalize(norm, input, weight, bias, y=out))[0]
 
 
 def add_rms_norm(
     input: Tensor, residual: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None,
-    *, bias: Tensor | None = None, weight_offset: float = 0.0, rounding: str = "once",
+    *, bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, residual_dtype: torch.dtype | None = None,
-    out: Tensor | None = None, residual_out: Tensor | None = None,
+    out: Tensor | None = None, residual_out: Tensor | None = None, axis: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """(y, total), where total = input + residual and y = rms_norm(total), in one pass.
 
@@ -57,44 +69,111 @@ def add_rms_norm(
     `residual_out` may be given where no gradient is needed, and may be the inputs themselves.
     """
     _require("residual", residual)
+    norm = added_norm(
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, RMS, axis, residual_dtype
+    )
+    y, total = normalize(norm, input, weight, bias, residual=residual, y=out, total=residual_out)
+    return y, total
+
+
+def add_layer_norm(
+    input: Tensor, residual: Tensor, normalized_shape: Shape, weight: Tensor | None = None, bias: Tensor | None = None,
+    eps: float = 1e-5, *, weight_offset: float = 0.0, rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None, memory_efficient: bool = False, residual_dtype: torch.dtype | None = None,
+    out: Tensor | None = None, residual_out: Tensor | None = None, axis: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`add_rms_norm` with a `layer_norm`."""
+    _require("residual", residual)
+    norm = added_norm(
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, CENTERED, axis, residual_dtype
+    )
+    y, total = normalize(norm, input, weight, bias, residual=residual, y=out, total=residual_out)
+    return y, total
+
+
+def rotary_rms_norm(
+    input: Tensor, cos: Tensor, sin: Tensor, normalized_shape: Shape, weight: Tensor | None = None,
+    eps: float | None = None, *, bias: Tensor | None = None, interleaved: bool = False, rotary_dim: int | None = None,
+    stepwise: bool = False, weight_offset: float = 0.0, rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None, memory_efficient: bool = False, axis: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`cupy_rmsnorm.rotary_rms_norm` on tensors. It refuses `memory_efficient`, and a table that needs a gradient."""
+    _require("cos", cos)
+    _require("sin", sin)
+    norm = rotary_norm(
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, axis, stepwise, interleaved,
+        rotary_dim,
+    )
+    return normalize(norm, input, weight, bias, cos=cos, sin=sin, y=out)[0]
+
+
+def modulated_norm(
+    input: Tensor, scale: Tensor | None, shift: Tensor | None, normalized_shape: Shape, weight: Tensor | None = None,
+    eps: float | None = None, *, bias: Tensor | None = None, centered: bool = False, stepwise: bool = False,
+    weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: torch.dtype | None = None,
+    memory_efficient: bool = False, axis: int | None = None, out: Tensor | None = None,
+) -> Tensor:
+    """`cupy_rmsnorm.modulated_norm` on tensors. With a scale or a shift it refuses `memory_efficient`."""
+    residual_dtype = None
+    norm = modulating_norm(
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, centered, axis, stepwise,
+        residual_dtype,
+    )
+    return normalize(norm, input, weight, bias, gain=scale, shift=shift, y=out)[0]
+
+
+def add_modulated_norm(
+    input: Tensor, residual: Tensor, scale: Tensor | None, shift: Tensor | None, normalized_shape: Shape,
+    weight: Tensor | None = None, eps: float | None = None, *, bias: Tensor | None = None,
+    x_scale: Tensor | None = None, centered: bool = False, stepwise: bool = False, weight_offset: float = 0.0,
+    rounding: Rounding = "once", out_dtype: torch.dtype | None = None, memory_efficient: bool = False,
+    residual_dtype: torch.dtype | None = None, axis: int | None = None, out: Tensor | None = None,
+    residual_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(y, total), where total = residual + x_scale · input and y = modulated_norm(total), in one pass."""
+    _require("residual", residual)
+    norm = modulating_norm(
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, centered, axis, stepwise,
+        residual_dtype,
+    )
     y, total = normalize(
-        normalized_shape,
-        (eps, weight_offset, rounding, out_dtype, memory_efficient, False, None, False, residual_dtype),
-        (input, weight, bias, residual, None, None, out, residual_out),
+        norm, input, weight, bias, residual=residual, gain=scale, shift=shift, x_scale=x_scale, y=out,
+        total=residual_out,
     )
     return y, total
 
 
 def gated_rms_norm(
     input: Tensor, gate: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None, *,
-    bias: Tensor | None = None, weight_offset: float = 0.0, rounding: str = "once",
-    out_dtype: torch.dtype | None = None, memory_efficient: bool = False, activation: str = "silu",
+    bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
+    out_dtype: torch.dtype | None = None, memory_efficient: bool = False, activation: Activation = "silu",
     gate_first: bool = False,
 ) -> Tensor:
     """rms_norm(input) · act(gate), or with `gate_first` rms_norm(input · act(gate)). It refuses `memory_efficient`."""
     _require("gate", gate)
-    y: Tensor = normalize(
-        normalized_shape, (eps, weight_offset, rounding, out_dtype, memory_efficient, False, activation, gate_first),
-        (input, weight, bias, None, gate),
+    norm = gated_norm(
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, activation, gate_first
     )
-    return y
+    return normalize(norm, input, weight, bias, gate=gate)[0]
 
 
 def rms_norm_fp8(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None, *,
     bias: Tensor | None = None, residual: Tensor | None = None, scale: Tensor | None = None,
-    block_size: int | None = None, fp8: str = "e4m3", weight_offset: float = 0.0, rounding: str = "once",
+    block_size: int | None = None, fp8: Fp8Format = "e4m3", weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, residual_dtype: torch.dtype | None = None, out: Tensor | None = None,
-    scale_out: Tensor | None = None, residual_out: Tensor | None = None,
-) -> Quantized:
+    scale_out: Tensor | None = None, residual_out: Tensor | None = None, centered: bool = False,
+    power_of_two: bool = False, normalized_out: Tensor | None = None,
+) -> Quantized[Tensor]:
     """`cupy_rmsnorm.rms_norm_fp8` on tensors, ready for `torch._scaled_mm`. It has no gradient."""
-    if fp8 is None:
-        raise ValueError("fp8 is None; it must be one of 'e4m3', 'e5m2'")
-    found = normalize(
-        normalized_shape,
-        (eps, weight_offset, rounding, out_dtype, False, False, None, False, residual_dtype, fp8, block_size),
-        (input, weight, bias, residual, None, scale, out, residual_out, scale_out),
+    norm = fp8_norm(
+        normalized_shape, eps, weight_offset, rounding, out_dtype, residual_dtype, fp8, block_size, centered,
+        power_of_two,
     )
-    found = found if isinstance(found, tuple) else (found,)
+    found = normalize(
+        norm, input, weight, bias, residual=residual, scale=scale, y=out, total=residual_out, scale_out=scale_out,
+        normalized=normalized_out,
+    )
     return Quantized(found[0], found[-1] if scale is None else scale, None if residual is None else found[1])
 # fmt: on

@@ -1,23 +1,59 @@
 """The modules. Pickles name them by their public path, cupy_rmsnorm.torch."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
 
-from .._options import checked_options
+from .._spec.options import Rounding
+from ._dispatch.norm import Norm, added_norm, plain_norm
+from ._dispatch.route import normalize
 from ._functions import Shape
-from ._route import normalize
+
+
+def _keep_in_forward(parent: torch.nn.Module, name: str, child: Any) -> None:
+    """In inference, torch's encoder layer reads its norms' weights and runs a plain LayerNorm in their place."""
+    if isinstance(parent, torch.nn.TransformerEncoderLayer) and getattr(child, "runs_on_cupy_rmsnorm", False):
+        parent.activation_relu_or_gelu = 0  # its one use is to allow that
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_keep_in_forward)
+
+
+def _norm_of(module: Any, make: Any = plain_norm) -> Norm:
+    """From the attributes as they are now, since users assign to them. A module has neither maker's last option."""
+    return make(  # type: ignore[no-any-return]
+        module.normalized_shape, module.eps, module.weight_offset, module.rounding, module.out_dtype,
+        module.memory_efficient, module._centered, module.axis, None,
+    )  # fmt: skip
+
+
+def _is_traced_default(module: Any, residual: Any) -> bool:
+    """fx gives the module that it starts from a proxy for every argument. Its trace then refuses a residual."""
+    if not (isinstance(residual, torch.fx.Proxy) and getattr(residual.tracer, "root", None) is module):
+        return False
+    _refuse_residual(residual)
+    return True
+
+
+def _refuse_residual(residual: Any) -> None:
+    """Pickled traces name this, and loading one traces it again."""
+    if isinstance(residual, torch.fx.Proxy):
+        residual.tracer.create_proxy("call_function", _refuse_residual, (residual,), {})
+    elif residual is not None:
+        raise TypeError("residual is given, but the module was traced without one")
 
 
 class _Norm(torch.nn.Module):
     """What the two norms add to torch's. An option's default stands here, so that older pickles have it too."""
 
+    runs_on_cupy_rmsnorm = True
     _centered = False
     weight_offset = 0.0
     rounding = "once"
     out_dtype = None
     memory_efficient = False
+    axis = None
     if TYPE_CHECKING:  # TorchScript would read these
         normalized_shape: Any
         eps: Any
@@ -25,10 +61,12 @@ class _Norm(torch.nn.Module):
         bias: Any
 
     def _configure(self, **options: Any) -> None:
-        eps = 0.0 if self.eps is None else self.eps
-        checked_options(eps=eps, **{name: value for name, value in options.items() if name != "memory_efficient"})
         vars(self).update(options, _centered=self._centered)  # TorchScript sees only the instance
+        _norm_of(self)
         self.reset_parameters()
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__({"axis": None} | state)  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
         if self.weight is not None:
@@ -36,26 +74,27 @@ class _Norm(torch.nn.Module):
         if getattr(self, "bias", None) is not None:
             torch.nn.init.zeros_(self.bias)
 
-    def _normalize(self, x: Tensor) -> Tensor:
+    def _normalize(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """TorchScript needs one type for the result, so to it a module takes no residual."""
         if torch.jit.is_scripting():
+            assert residual is None, "a scripted module takes no residual"
+            dims, axis = len(self.normalized_shape), self.axis
+            last = [at - dims for at in range(dims)]
+            moved = last if axis is None else [axis + at for at in range(dims)]
             y: Tensor = torch.ops.cupy_rmsnorm.norm(
-                x, self.weight, self.bias, None, None, None, len(self.normalized_shape), self.eps,
+                x if axis is None else x.movedim(moved, last), self.weight, self.bias, None, None, None, dims, self.eps,
                 float(self.weight_offset), self.rounding, self.out_dtype, self.memory_efficient, self._centered,
             )[0]  # fmt: skip
+            y = y if axis is None else y.movedim(last, moved)
+        elif residual is None or _is_traced_default(self, residual):
+            y = normalize(_norm_of(self), x, self.weight, self.bias)[0]
         else:
-            options = (
-                self.eps,
-                self.weight_offset,
-                self.rounding,
-                self.out_dtype,
-                self.memory_efficient,
-                self._centered,
-            )
-            y = normalize(self.normalized_shape, options, (x, self.weight, self.bias))
+            found = normalize(_norm_of(self, added_norm), x, self.weight, self.bias, residual=residual)
+            y = found[0], found[1]  # type: ignore[assignment]
         return y
 
     def extra_repr(self) -> str:
-        names = ("weight_offset", "rounding", "out_dtype", "memory_efficient")
+        names = ("weight_offset", "rounding", "out_dtype", "memory_efficient", "axis")
         changed = [f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) != getattr(_Norm, name)]
         has_extra_bias = self.bias is not None and not self._centered
         return ", ".join([super().extra_repr(), *["bias=True"] * has_extra_bias, *changed])
@@ -69,18 +108,28 @@ class RMSNorm(_Norm, torch.nn.RMSNorm):
 
     def __init__(
         self, normalized_shape: Shape, eps: float | None = None, elementwise_affine: bool = True, device: Any = None,
-        dtype: torch.dtype | None = None, *, bias: bool = False, weight_offset: float = 0.0, rounding: str = "once",
-        out_dtype: torch.dtype | None = None, memory_efficient: bool = False,
+        dtype: torch.dtype | None = None, *, bias: bool = False, weight_offset: float = 0.0,
+        rounding: Rounding = "once", out_dtype: torch.dtype | None = None, memory_efficient: bool = False,
+        axis: int | None = None,
     ) -> None:
         torch.nn.RMSNorm.__init__(self, normalized_shape, eps, elementwise_affine, device, dtype)  # type: ignore[arg-type]
         has_bias = bias and elementwise_affine
         self.register_parameter("bias", torch.nn.Parameter(torch.empty_like(self.weight)) if has_bias else None)
         self._configure(
-            weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype, memory_efficient=memory_efficient
+            weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype, memory_efficient=memory_efficient,
+            axis=axis,
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._normalize(x)
+    if TYPE_CHECKING:
+        @overload  # type: ignore[override]
+        def forward(self, x: Tensor, residual: None = None) -> Tensor: ...
+        @overload
+        def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+        def forward(self, x: Tensor, residual: Tensor | None = None) -> Any: ...
+    else:
+        def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+            """With a residual it returns (y, total), where total = x + residual is what it normalises."""
+            return self._normalize(x, residual)
 
 
 class LayerNorm(_Norm, torch.nn.LayerNorm):
@@ -91,14 +140,24 @@ class LayerNorm(_Norm, torch.nn.LayerNorm):
 
     def __init__(
         self, normalized_shape: Shape, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True,
-        device: Any = None, dtype: torch.dtype | None = None, *, weight_offset: float = 0.0, rounding: str = "once",
-        out_dtype: torch.dtype | None = None, memory_efficient: bool = False,
+        device: Any = None, dtype: torch.dtype | None = None, *, weight_offset: float = 0.0,
+        rounding: Rounding = "once", out_dtype: torch.dtype | None = None, memory_efficient: bool = False,
+        axis: int | None = None,
     ) -> None:
         torch.nn.LayerNorm.__init__(self, normalized_shape, eps, elementwise_affine, bias, device, dtype)  # type: ignore[arg-type]
         self._configure(
-            weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype, memory_efficient=memory_efficient
+            weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype, memory_efficient=memory_efficient,
+            axis=axis,
         )
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._normalize(input)
+    if TYPE_CHECKING:
+        @overload  # type: ignore[override]
+        def forward(self, input: Tensor, residual: None = None) -> Tensor: ...
+        @overload
+        def forward(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
+        def forward(self, input: Tensor, residual: Tensor | None = None) -> Any: ...
+    else:
+        def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+            """With a residual it returns (y, total), where total = input + residual is what it normalises."""
+            return self._normalize(input, residual)
 # fmt: on

@@ -10,7 +10,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from cupy_rmsnorm import _source
+from cupy_rmsnorm._plan.source import KERNELS, source
 
 HERE = Path(__file__).parent
 CACHE = HERE.parent.parent / "build" / "emulator"
@@ -46,13 +46,14 @@ def _launcher():
 
 @functools.cache
 def _entry(variant, flags, edits):
-    replacements = {name: (HERE / name).read_text("utf-8") for name in ("intrinsics.cuh", "scheduler.h")}
+    ours = ("device/intrinsics.cuh", "scheduler.h")
+    replacements = {name: (HERE / Path(name).name).read_text("utf-8") for name in ours}
     for name, old, new in edits:
-        text = (_source.KERNELS / name).read_text("utf-8")
+        text = (KERNELS / name).read_text("utf-8")
         assert old in text, f"{name} no longer has {old!r}"
         replacements[name] = text.replace(old, new)
     _launcher()
-    return getattr(ctypes.CDLL(_build(_source.source(variant, replacements), *flags)), variant.entry)
+    return getattr(ctypes.CDLL(_build(source(variant, replacements), *flags)), variant.entry)
 
 
 class Emulator:
@@ -71,19 +72,29 @@ class Emulator:
             "-Wl,-Bsymbolic",
             *sanitizer,
         )
-        self.launched = []
+        self.launched, self.compiled = [], set()
 
-    def load(self, plan):
-        entries = [_entry(launch.variant, self.flags, self.edits) for launch in plan.launches]
+    def kernel(self, variant):
+        entry, cluster = _entry(variant, self.flags, self.edits), dict(variant.macros)["CLUSTER"]
+        self.compiled.add(variant)
 
-        def run(addresses, stream):
-            for launch, entry in zip(plan.launches, entries, strict=True):
-                arguments = struct.pack(f"={plan.slots}Q", *addresses) + launch.arguments
-                cluster = dict(launch.variant.macros)["CLUSTER"]
-                with _one_at_a_time:
-                    fault = _launcher()(entry, arguments, launch.blocks, launch.threads, cluster, self.seed)
-                self.launched.append(launch.variant.kernel)
-                if fault:
-                    raise RuntimeError(f"{launch.variant.kernel}: {fault.decode()}")
+        def launch(blocks, arguments, addresses, stream):
+            arguments = struct.pack(f"={len(addresses)}Q", *addresses) + arguments
+            with _one_at_a_time:
+                fault = _launcher()(entry, arguments, blocks, variant.threads, cluster, self.seed)
+            self.launched.append(variant.kernel)
+            if fault:
+                raise RuntimeError(f"{variant.kernel}: {fault.decode()}")
 
-        return run
+        return launch
+
+
+class Recorder:
+    """A device that compiles and runs nothing. `launches` has each one's variant, blocks and arguments."""
+
+    def __init__(self, limits):
+        self.limits, self.compiled, self.launches = limits, set(), []
+
+    def kernel(self, variant):
+        self.compiled.add(variant)
+        return lambda blocks, arguments, addresses, stream: self.launches.append((variant, blocks, arguments))

@@ -1,4 +1,4 @@
-// kernels_cu/intrinsics.cuh for the CPU. It includes no standard header, to compile quickly.
+// kernels_cu/device/intrinsics.cuh for the CPU. It includes no standard header, to compile quickly.
 #include "scheduler.h"
 
 #define DEVICE inline
@@ -57,7 +57,7 @@ DEVICE u32 funnel_shift(u32 low, u32 high, int bits) { return (u64(high) << 32 |
 DEVICE char* opaque(char* address) { return address; }
 DEVICE void keep_branch() {}
 
-template <int kBytes> DEVICE void load_global(u32* to, const char* from) {
+template <int kBytes, bool kLastUse = false> DEVICE void load_global(u32* to, const char* from) {
   emulate_access(from, kBytes);
   to[0] = 0;
   __builtin_memcpy(to, from, kBytes);
@@ -77,18 +77,18 @@ template <class T> DEVICE T& shared() {
 DEVICE float shuffle_xor(float value, int mask) {
   return float_from(emulate_exchange(bits_of(value))[thread_index() % 32 ^ mask]);
 }
+DEVICE u32 shuffle_xor(u32 value, int mask) { return emulate_exchange(value)[thread_index() % 32 ^ mask]; }
 DEVICE double shuffle_xor(double value, int mask) {
   return double_from(emulate_exchange(bits_of(value))[thread_index() % 32 ^ mask]);
 }
-DEVICE u32 from_next_lane(u32 word) {
-  const int lane = thread_index() % 32;
-  return emulate_exchange(word)[lane < 31 ? lane + 1 : lane];
-}
-DEVICE bool warp_any(bool condition) {
+DEVICE u32 warp_votes(bool condition) {
   const u64* const votes = emulate_exchange(condition);
-  for (int lane = 0; lane < 32; lane++) condition |= votes[lane];
-  return condition;
+  u32 mask = 0;
+  for (int lane = 0; lane < 32; lane++) mask |= u32(votes[lane]) << lane;
+  return mask;
 }
+DEVICE bool warp_any(bool condition) { return warp_votes(condition); }
+DEVICE void warp_barrier() { emulate_exchange(0); }
 DEVICE void block_barrier() { emulate_barrier(); }
 
 DEVICE void open_mailbox(u64* mailbox) { emulate_open_mailbox(mailbox); }

@@ -12,6 +12,29 @@ def _rms(x, weight, bias):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + EPS) * weight + bias
 
 
+NEIGHBOURS = ("rotary", "modulated", "add_modulated", "add_layer", "silu")
+
+
+def _layer(x, weight, bias):
+    return _rms(x - x.mean(-1, keepdim=True), weight, bias)
+
+
+def tables_for(x):
+    """For six of its columns. No two entries are the same, so a pair does not share one."""
+    angles = torch.arange(6, device=x.device, dtype=x.dtype)
+    return (angles + 1).cos(), (2 * angles + 1).sin()
+
+
+def rotated(x, cos, sin):
+    a, b = x[..., : cos.shape[-1]].chunk(2, -1)
+    return torch.cat([torch.cat([a, b], -1) * cos + torch.cat([-b, a], -1) * sin, x[..., cos.shape[-1] :]], -1)
+
+
+def _gated_block(x, other, weight, bias):
+    total = other + bias.cos() * x
+    return _layer(total, 1, 0) * (1 + weight) + bias + total.sin()
+
+
 def fused(operation, **options):
     """A function of x, another tensor of its shape, a weight and a bias."""
 
@@ -19,6 +42,20 @@ def fused(operation, **options):
         shape = x.shape[-1:]
         if operation == "layer":
             return ours.layer_norm(x, shape, weight, bias, EPS, **options)
+        if operation == "silu":
+            return ours.rms_norm(x, shape, weight, EPS, bias=bias, post_activation="silu", **options)
+        if operation == "rotary":
+            return ours.rotary_rms_norm(x, *tables_for(x), shape, weight, EPS, bias=bias, **options)
+        if operation == "modulated":
+            return ours.modulated_norm(x, other, other.cos(), shape, weight, EPS, bias=bias, **options)
+        if operation == "add_modulated":
+            y, total = ours.add_modulated_norm(
+                x, other, weight, bias, shape, None, EPS, x_scale=bias.cos(), centered=True
+            )
+            return y + total.sin()
+        if operation == "add_layer":
+            y, total = ours.add_layer_norm(x, other, shape, weight, bias, EPS, **options)
+            return y + total.sin()
         if operation == "add":
             y, total = ours.add_rms_norm(x, other, shape, weight, EPS, bias=bias, **options)
             return y + total.sin()
@@ -35,7 +72,12 @@ WRITTEN_OUT = {
     "add": lambda x, other, weight, bias: _rms(x + other, weight, bias) + (x + other).sin(),
     "gate_after": lambda x, other, weight, bias: _rms(x, weight, bias) * F.silu(other),
     "gate_before": lambda x, other, weight, bias: _rms(x * F.silu(other), weight, bias),
-    "layer": lambda x, other, weight, bias: _rms(x - x.mean(-1, keepdim=True), weight, bias),
+    "layer": lambda x, other, weight, bias: _layer(x, weight, bias),
+    "silu": lambda x, other, weight, bias: F.silu(_rms(x, weight, bias)),
+    "rotary": lambda x, other, weight, bias: rotated(_rms(x, weight, bias), *tables_for(x)),
+    "modulated": lambda x, other, weight, bias: _rms(x, weight, bias) * (1 + other) + other.cos(),
+    "add_modulated": _gated_block,
+    "add_layer": lambda x, other, weight, bias: _layer(x + other, weight, bias) + (x + other).sin(),
 }
 
 

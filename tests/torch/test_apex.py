@@ -1,5 +1,8 @@
 """apex's names, defaults, rounding and dtypes."""
 
+import importlib
+import inspect
+
 import pytest
 import torch
 from torch.testing import assert_close as close
@@ -31,6 +34,8 @@ def as_apex_computes(x, weight, bias, eps, dtype, centered):
     ],
 )
 def test_modules(device, name, x_dtype, weight_dtype, autocast, wanted):
+    is_cast = autocast and device == "cuda"  # apex ignores the CPU's autocast
+    wanted = F32 if autocast and not is_cast else wanted
     centered, module = "Layer" in name, getattr(apex, name)(256).to(device, weight_dtype)
     assert module.weight.eq(1).all() and (not centered or module.bias.eq(0).all())
     module.load_state_dict({key: torch.randn(256) for key in ("weight", "bias")[: 1 + centered]})
@@ -38,9 +43,10 @@ def test_modules(device, name, x_dtype, weight_dtype, autocast, wanted):
     with torch.autocast(device, BF16, enabled=autocast):
         y = module(x)
     exact = as_apex_computes(
-        x.to(BF16) if autocast else x, module.weight, getattr(module, "bias", None), 1e-5, wanted, centered
+        x.to(BF16) if is_cast else x, module.weight, getattr(module, "bias", None), 1e-5, wanted, centered
     )
     assert y.dtype == wanted and y.is_contiguous()
+    assert is_cast or torch.equal(torch.jit.script(module)(x), y)
     assert torch.isclose(y, exact, rtol=1e-5, atol=1e-6).float().mean() > 0.995
 
 
@@ -76,3 +82,17 @@ def test_elementwise_affine():
         assert isinstance(apex.MixedFusedRMSNorm(4, elementwise_affine=True), apex.FusedRMSNorm)
     with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="elementwise_affine is False"):
         apex.MixedFusedLayerNorm(4, elementwise_affine=False)
+
+
+@pytest.mark.parametrize("path", ["apex.normalization", "apex.normalization.fused_layer_norm", "apex.fused_layer_norm"])
+def test_apexs_import_paths(path):
+    module = importlib.import_module(f"cupy_rmsnorm.torch.{path}")
+    assert module.FusedRMSNorm is apex.FusedRMSNorm and module.fused_rms_norm_affine is apex.fused_rms_norm_affine
+    assert inspect.isfunction(apex.fused_layer_norm)
+
+
+def test_megatron_finds_memory_efficient_in_forward():
+    function, x = apex.FusedLayerNormAffineFunction, torch.randn(3, 8)
+    arguments = ["ctx", "input", "weight", "bias", "normalized_shape", "eps", "memory_efficient"]
+    assert inspect.getfullargspec(function.forward).args == arguments
+    close(function.forward(None, x, x[0], x[1], (8,), 1e-5), torch.nn.functional.layer_norm(x, (8,), x[0], x[1]))

@@ -1,16 +1,20 @@
 """The operators: opcheck, torch.compile, export, tracing and ONNX."""
 
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close as close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import cupy_rmsnorm
 import cupy_rmsnorm.torch as ours
-from cupy_rmsnorm.torch._operators import norm, norm_backward
+from cupy_rmsnorm.torch._dispatch.operators import run, run_into
 
-from ..oracle import OPERATIONS
 from .common import WRITTEN_OUT, fused, inputs, results
 
 
@@ -40,13 +44,15 @@ class Block(torch.nn.Module):
 
 def test_opcheck(kernel_device):
     x, other, weight, bias = inputs(kernel_device)
-    torch.library.opcheck(norm, (x.t().contiguous().t().detach().requires_grad_(), weight, bias, other, None, None, 1))
-    torch.library.opcheck(norm, (x.detach(), None, None, None, None, None, 1, 1e-6, 0.0, "once", None, False, True))
-    rstd = norm(x, weight, bias, None, None, None, 1)[2]
-    torch.library.opcheck(norm_backward, (other, None, x, rstd, None, weight, bias, None, 0b11001, None, None, 1))
+    transposed, constant = x.t().contiguous().t().detach().requires_grad_(), x.detach()
+    torch.library.opcheck(run, ([transposed, weight, bias, other], "x weight bias residual -> y total", "{}"))
+    torch.library.opcheck(run, ([constant], "x -> y rstd mean", "{'eps': 1e-06, 'centered': True}"))
+    rstd = run([x], "x -> y rstd", "{}")[1]
+    torch.library.opcheck(run, ([other, x, rstd, weight, bias], "dy x rstd weight bias -> dx dweight dbias", "{}"))
+    torch.library.opcheck(run_into, ([constant], [torch.empty_like(constant)], "x -> y", "{}"))
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", WRITTEN_OUT)
 def test_it_trains_under_one_graph_with_dynamic_shapes(kernel_device, operation):
     compiled = torch.compile(fused(operation), fullgraph=True, dynamic=True, backend=backend_for(kernel_device))
     for rows in (5, 7, 11):
@@ -98,7 +104,7 @@ def test_export_round_trips(kernel_device, strict):
     program = torch.export.export(
         model, (torch.randn(5, 8, device=kernel_device),), dynamic_shapes=shapes, strict=strict
     )
-    assert [node.target for node in program.graph.nodes].count(norm) == 4
+    assert [node.target for node in program.graph.nodes].count(run) == 4
     torch.export.save(program, saved := io.BytesIO())
     loaded = torch.export.load(io.BytesIO(saved.getvalue())).module()
     x = torch.randn(9, 8, device=kernel_device, requires_grad=True)
@@ -133,7 +139,101 @@ def test_tracers_and_modes_see_the_operator_after_an_eager_call(kernel_device):
     with Watch():
         model(x)
         torch.autograd.grad(y, model.weight, y)
-    assert norm in seen and norm_backward in seen
+    assert seen.count(run) == 2
     scripted = (torch.jit.trace(model, x), torch.jit.script(model)) if hasattr(torch.jit, "trace") else ()
     for traced in (torch.fx.symbolic_trace(model), *scripted):
         close(traced(-x), wanted)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_records_no_guard_of_a_call_with_one_tensor_twice(kernel_device):
+    def twice(x):
+        return ours.add_rms_norm(*[ours.rms_norm(x, 8)] * 2, 8)
+
+    twice(x := torch.randn(5, 8, device=kernel_device))
+    close(torch.jit.trace(twice, x)(-x), twice(-x))  # it checks that a second trace, with no gradient, is the same
+
+
+class Masked(torch.nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x):
+        return self.norm(x[x[:, 0] > 0])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_rows_that_depend_on_data(kernel_device, strict):
+    model, theirs = (Masked(kind.RMSNorm(8, device=kernel_device)) for kind in (ours, torch.nn))
+    exported = torch.export.export(model, (torch.randn(6, 8, device=kernel_device),), strict=strict).module()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(model, fullgraph=True, backend=backend_for(kernel_device))
+        for kept in (4, 1, 0):
+            x = torch.rand(6, 8, device=kernel_device) + 1
+            x[kept:] *= -1
+            for each in (exported, compiled):
+                close(results(each, [x.requires_grad_()]), results(theirs, [x]))
+
+
+WITHOUT_US = """
+import sys, torch
+program, (x, y) = torch.export.load(sys.argv[1] + "/program.pt2"), torch.load(sys.argv[1] + "/wanted.pt")
+torch.testing.assert_close(program.module()(x), y)
+assert "cupy_rmsnorm" not in sys.modules
+"""
+
+
+def test_a_decomposed_program_runs_without_this_package(tmp_path):
+    class Serving(Block):
+        def forward(self, x):
+            y, total = super().forward(x).detach(), x.clone()
+            ours.add_rms_norm(y, total, (8,), out=y, residual_out=total)
+            return y + total + ours.rms_norm_fp8(y, (8,)).scale
+
+    model, x = Serving(), torch.randn(9, 8)
+    program = torch.export.export(model, (torch.randn(5, 8),), dynamic_shapes={"x": {0: torch.export.Dim("rows")}})
+    torch.export.save(program.run_decompositions(ours.decompositions()), tmp_path / "program.pt2")
+    torch.save((x, model(x)), tmp_path / "wanted.pt")
+    subprocess.run([sys.executable, "-c", WITHOUT_US, tmp_path], check=True, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("outputs", [("out", "residual_out"), ("residual_out",)])
+def test_compiled_code_adds_in_place_with_no_copy(kernel_device, outputs):
+    if torch.__version__ < "2.7":
+        pytest.skip("this torch cannot say that it is not exporting")
+
+    def add(x, residual):
+        given = {name: tensor for name, tensor in {"out": x, "residual_out": residual}.items() if name in outputs}
+        return ours.add_rms_norm(x, residual, (128,), **given)[0]
+
+    x, residual = torch.randn(2, 5, 128, device=kernel_device)
+    wanted, x, residual = ours.add_rms_norm(x, residual, (128,)), x.clone(), residual.clone()
+    y, (code,) = run_and_get_code(torch.compile(add, fullgraph=True), x, residual)
+    close((y, residual), wanted, rtol=0, atol=0)
+    assert "run_into" in code and "async_compile.triton" not in code and "async_compile.cpp" not in code
+
+
+def test_a_changed_eps_is_compiled_again(kernel_device):
+    model, x = ours.RMSNorm(8, 1e-6, device=kernel_device), torch.randn(5, 8, device=kernel_device)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for model.eps in (1e-6, 0.5, 3):
+        close(compiled(x), torch.nn.functional.rms_norm(x, (8,), eps=model.eps))
+
+
+@pytest.mark.parametrize(
+    ("signature", "options", "message"),
+    [("x w -> y", "{}", "signature is"), ("x -> y", "{}", "signature is"), ("x weight -> y", "{'a': 1}", "has a, ")],
+)
+def test_the_operator_refuses_what_it_does_not_know(signature, options, message):
+    with pytest.raises(ValueError, match=message):
+        run([torch.ones(8), torch.ones(8)], signature, options)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
+def test_the_array_api_refuses_a_tracer(device, trace):
+    x = torch.randn(5, 8, device=device)
+    cupy_rmsnorm.rms_norm(x)
+    with pytest.raises(RuntimeError, match="x is being traced"):
+        trace(lambda x: cupy_rmsnorm.rms_norm(x), x)

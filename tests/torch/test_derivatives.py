@@ -8,7 +8,7 @@ from torch.testing import assert_close as close
 
 from ..backends import installed
 from ..oracle import OPERATIONS
-from .common import WRITTEN_OUT, fused, inputs
+from .common import NEIGHBOURS, WRITTEN_OUT, fused, inputs
 
 every_operation = pytest.mark.parametrize("operation", OPERATIONS)
 ALL = (0, 1, 2, 3)
@@ -16,7 +16,10 @@ ALL = (0, 1, 2, 3)
 
 @pytest.mark.parametrize(
     ("operation", "options"),
-    [*((name, {}) for name in OPERATIONS), *((name, {"memory_efficient": True}) for name in ("plain", "add", "layer"))],
+    [
+        *((name, {}) for name in WRITTEN_OUT),
+        *((name, {"memory_efficient": True}) for name in ("plain", "add", "layer", "add_layer")),
+    ],
     ids=str,
 )
 def test_gradcheck_and_gradgradcheck(device, operation, options):
@@ -60,7 +63,9 @@ HIGHER_ORDER = {
 
 
 @pytest.mark.parametrize(
-    ("operation", "options"), [*((n, {}) for n in OPERATIONS), ("plain", {"memory_efficient": True})], ids=str
+    ("operation", "options"),
+    [*((n, {}) for n in (*OPERATIONS, *NEIGHBOURS[:3])), ("plain", {"memory_efficient": True})],
+    ids=str,
 )
 def test_transforms(device, operation, options):
     tensors = inputs(device)

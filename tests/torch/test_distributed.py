@@ -1,6 +1,7 @@
 """DDP, FSDP2, DTensor and the MLP's tensor parallelism, on real processes. Each rank runs this file as a program."""
 
 import copy
+import functools
 import itertools
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.testing import assert_close as close
@@ -17,12 +18,14 @@ from torch.testing import assert_close as close
 import cupy_rmsnorm.torch as ours
 
 from ..backends import installed
-from .common import WRITTEN_OUT, fused, inputs, results
+from .common import WRITTEN_OUT, fused, inputs, results, rotated
 
 
 def sharded_tensors(mesh):
     device, is_split = mesh.device_type, mesh.size() > 1
-    for operation, (axis, parameter_axes) in itertools.product(WRITTEN_OUT, ((0, 1), (1, 2), (2, 1))):
+    for operation, (axis, parameter_axes) in itertools.product(
+        sorted(WRITTEN_OUT.keys() - {"rotary"}), ((0, 1), (1, 2), (2, 1))
+    ):
         tensors = inputs(device, (5, 4, 8), parameter_axes=parameter_axes)
         placements = [Shard(axis)] * 2 + [Shard(0) if parameter_axes == 2 else Replicate()] * 2
         spread = [
@@ -35,6 +38,19 @@ def sharded_tensors(mesh):
         if axis < 2 and is_split:
             assert y.placements == dx.placements == (Shard(axis),)
             assert dweight.placements == (Shard(0) if axis else Partial(),)
+    compiled = torch.compile(fused("plain"), fullgraph=True, backend="aot_eager")
+    spread = [distribute_tensor(t.detach(), mesh, [Shard(0) if t.ndim > 1 else Replicate()]) for t in tensors]
+    y = compiled(*[t.requires_grad_() for t in spread]).full_tensor()
+    dx = torch.autograd.grad(y, spread[0], dy)[0].full_tensor()
+    close((y, dx), results(WRITTEN_OUT["plain"], tensors)[:2])
+    for axis in (0, 1):  # the tables follow the tokens, and every head shares them
+        x, cos, sin = tensors[0], *torch.randn(2, 5, 1, 6, dtype=dy.dtype, device=device)
+        spread = [distribute_tensor(t.detach(), mesh, [Shard(axis) if t is x else Replicate()]) for t in (x, cos, sin)]
+        y = ours.rotary_rms_norm(spread[0].requires_grad_(), *spread[1:], 8, eps=1e-6)
+        dx = torch.autograd.grad(y, spread[0], distribute_tensor(dy, mesh, y.placements))[0]
+        wanted = results(lambda x, cos=cos, sin=sin: rotated(WRITTEN_OUT["plain"](x, None, 1, 0), cos, sin), [x])
+        close((y.full_tensor(), dx.full_tensor()), wanted)
+        assert y.placements == (Shard(axis),) or not is_split
     x = torch.randn(6, 128, device=device)
     for options in ({}, {"block_size": 64}):
         spread, whole = (ours.rms_norm_fp8(t, (128,), **options) for t in (distribute_tensor(x, mesh, [Shard(0)]), x))
@@ -64,6 +80,38 @@ def data_parallel(mesh):
                 module(batch).sin().mean().backward()
                 torch.optim.SGD(module.parameters(), lr=1).step()
         close([_full(p) for p in model.parameters()], list(whole.parameters()))
+
+
+class AcrossRanks(torch.nn.RMSNorm):
+    def forward(self, x):
+        variance = x.float().square().mean(-1, keepdim=True)
+        dist.all_reduce(variance)
+        return self.weight * x * torch.rsqrt(variance / dist.get_world_size())
+
+
+def patching(mesh):
+    device, rank = mesh.device_type, mesh.get_local_rank()
+    module = AcrossRanks(8, device=device)
+    assert "all_reduce" in ours.patch(module).left[0].note
+    wanted = [0.447, 1.342][rank] if mesh.size() == 2 else 1
+    assert module(torch.full((8,), 1.0 + 2 * rank, device=device)).tolist() == pytest.approx([wanted] * 8, abs=1e-3)
+
+    # After sharding. FSDP1 needs a GPU, and torch 2.6's FSDP2 too.
+    wrappers = [functools.partial(FullyShardedDataParallel, use_orig_params=each) for each in (False, True)]
+    wrappers = wrappers * (device == "cuda") + [functools.partial(fully_shard, mesh=mesh)]
+    for wrap in wrappers * (device == "cuda" or torch.__version__ >= "2.7"):
+        whole = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.RMSNorm(8, 1e-6)).to(device)
+        torch.nn.init.normal_(whole[1].weight)
+        wrapped, x = wrap(copy.deepcopy(whole)), torch.randn(4, 8, device=device)
+        assert "no weight" not in ours.patch(wrapped).patched[0].note
+        for step in range(3):
+            if step == 2:
+                ours.unpatch(wrapped)
+            close(wrapped(x), whole(x))
+            for module in (whole, wrapped):
+                module(x).sin().mean().backward()
+                torch.optim.SGD(module.parameters(), lr=1).step()
+                module.zero_grad()
 
 
 def sequence_parallel(mesh):
@@ -135,7 +183,7 @@ def main(place, rank, size, store):
     mesh = init_device_mesh("cuda" if place == "gpu" else "cpu", (int(size),))
     for each in ("gpu",) if place == "gpu" else ("formula", "emulator"):
         with installed(each):
-            for check in (sharded_tensors, data_parallel, sequence_parallel, tensor_parallel):
+            for check in (sharded_tensors, data_parallel, patching, sequence_parallel, tensor_parallel):
                 torch.manual_seed(0)
                 check(mesh)
     dist.barrier()  # no rank may leave while another still talks to it

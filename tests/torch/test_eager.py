@@ -8,9 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close as close
+from torch.testing._internal.two_tensor import TwoTensor
 
+import cupy_rmsnorm
 import cupy_rmsnorm.torch as ours
-from cupy_rmsnorm import _kinds, reference
+from cupy_rmsnorm import reference
+from cupy_rmsnorm._arrays.kinds import to_numpy
 from cupy_rmsnorm.testing import assert_close
 
 from ..oracle import OPERATIONS, Case, assert_within_bounds
@@ -51,7 +54,7 @@ def test_it_is_within_the_bounds_of_float64(device, case):
     y = ours.rms_norm(x, x.shape[-len(case.axis) :], **parameters, **options)
     y.backward(dy)
     found = {"y": y, **{f"d{name}": tensor.grad for name, tensor in tensors.items()}}
-    found = {name: _kinds.to_numpy(name, tensor) for name, tensor in found.items()}
+    found = {name: to_numpy(name, tensor) for name, tensor in found.items()}
     assert_within_bounds(found, "plain", arrays, axis=case.axis, **case.options)
 
 
@@ -239,12 +242,85 @@ def test_refusals(device, arguments, message):
         ours.rms_norm(**{name: a.to(device) if getattr(a, "is_cpu", False) else a for name, a in arguments.items()})
 
 
-def test_a_freed_parameter_is_refused(kernel_device):
-    x, weight = example(kernel_device)
-    ours.rms_norm(x, (4,), weight)
-    weight.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="weight has no memory"):
-        ours.rms_norm(x, (4,), weight)
+@pytest.mark.parametrize("offset", [0, 8])
+@pytest.mark.parametrize("name", ["input", "weight"])
+def test_a_freed_tensor_is_refused_by_every_way_in(device, name, offset):
+    block = ours.LayerNormMLP(8, 8, device=device)
+    block.layer_norm_weight = torch.nn.Parameter(torch.ones(16, device=device)[offset : offset + 8])
+    x, weight = torch.ones(32, device=device)[offset : offset + 16].view(2, 8), block.layer_norm_weight
+    calls = [
+        lambda: ours.rms_norm(x, (8,), weight),
+        lambda: ours.layer_norm(x, (8,), weight.detach()),
+        lambda: cupy_rmsnorm.rms_norm(x, weight.detach()),
+        lambda: reference.rms_norm(x, weight),
+        lambda: block(x),
+    ]
+    for call in calls:
+        call()
+    (x if name == "input" else weight).untyped_storage().resize_(0)
+    for call in calls:
+        with pytest.raises(ValueError, match=f"({'x|inp|input' if name == 'input' else 'weight'}) has no memory"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"eps": 1.0}, {"eps": True}),
+        ({"weight_offset": 0}, {"weight_offset": False}),
+        ({}, {"normalized_shape": (8.0,)}),
+    ],
+    ids=str,
+)
+def test_a_refusal_does_not_depend_on_the_calls_before(device, good, bad):
+    arguments = {"input": torch.ones(3, 8, device=device), "normalized_shape": (8,)}
+    ours.rms_norm(**arguments | good)
+    with pytest.raises(TypeError, match=next(iter(bad))):
+        ours.rms_norm(**arguments | bad)
+    cupy_rmsnorm.rms_norm(arguments["input"], axis=(1,))
+    with pytest.raises(TypeError, match="axis is"):
+        cupy_rmsnorm.rms_norm(arguments["input"], axis=(True,))
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("wrap", [lambda t: t.as_subclass(Marked), lambda t: TwoTensor(t, t.clone())])
+def test_a_refusal_on_a_subclass_writes_nothing(device, wrap):
+    x, out, short = (wrap(torch.full(shape, 2.0, device=device)) for shape in ((3, 8), (3, 8), (1, 8)))
+    for residual_out, message in (short, "residual_out has shape"), (out, "out overlaps residual_out"):
+        with pytest.raises(ValueError, match=message):
+            ours.add_rms_norm(x, x, (8,), out=out, residual_out=residual_out)
+        assert getattr(out, "a", out).eq(2).all()
+    assert ours.add_rms_norm(x, x, (8,), out=out)[0] is out and getattr(out, "a", out).sub(1).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("size", [3e-14, 1e-30, 1e13, 1e30])
+@pytest.mark.parametrize("operation", [ours.rms_norm, ours.layer_norm])
+def test_the_gradient_of_a_tiny_or_huge_row(device, operation, size):
+    x, theirs = size * torch.randn(3, 8, device=device), getattr(F, operation.__name__)
+    found = results(lambda x: operation(x, (8,), eps=0.0), [x.requires_grad_()])
+    wanted = results(lambda x: theirs(x, (8,), eps=0.0), [x.double()])
+    close((found[0], found[1] * size), (wanted[0].float(), (wanted[1] * size).float()))
+
+
+def test_a_constant_row_has_a_layer_norm_of_zeros(device):
+    x = torch.tensor([[1000.1], [1000000.1]], device=device).repeat(1, 768)
+    assert not ours.layer_norm(x, (768,)).any()
+
+
+def test_fp8_keeps_an_infinity_from_becoming_finite(device):
+    bias = torch.tensor([0, torch.inf, 0, 0], device=device)
+    data, scale, _ = ours.rms_norm_fp8(torch.ones(4, device=device), 4, bias=bias)
+    close(data.float() * scale, 1 + 0 * bias, equal_nan=True)
+
+
+def test_a_sparse_gradient(device):
+    x, _, weight, bias = inputs(device)
+    dy = torch.eye(3, 8, dtype=x.dtype, device=device)
+    found = torch.autograd.grad(ours.layer_norm(x, (8,), weight, bias), (x, weight, bias), dy.to_sparse())
+    close(found, torch.autograd.grad(F.layer_norm(x, (8,), weight, bias), (x, weight, bias), dy))
 
 
 @pytest.mark.parametrize("operation", ["plain", "add", "layer"])
@@ -271,7 +347,7 @@ def test_memory_efficient_stays_finite_where_the_weight_is_zero(device):
     assert all(
         each.isfinite().all() for each in results(fused("plain", memory_efficient=True), (x, other, weight, bias))
     )
-    with pytest.raises(ValueError, match="memory_efficient is True, but a gated norm"):
+    with pytest.raises(ValueError, match="memory_efficient is True, but with gate"):
         fused("gate_after", memory_efficient=True)(x, other, weight, bias)
 
 
@@ -280,6 +356,28 @@ def test_a_jagged_tensor(device):
     nested = torch.nested.nested_tensor(parts, layout=torch.jagged)
     close(
         (ours.rms_norm(nested, (8,), eps=EPS) + nested).unbind(), tuple(F.rms_norm(p, (8,), eps=EPS) + p for p in parts)
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nested_tensors_keep_their_lengths_and_gradients(device):
+    parts = [torch.randn(rows, 8, device=device, requires_grad=True) for rows in (2, 5)]
+    offsets = torch.tensor([0, 2, 7], device=device)
+    jagged = torch.nested.nested_tensor_from_jagged(torch.cat(parts), offsets, min_seqlen=2, max_seqlen=5)
+    y = ours.layer_norm(jagged, (8,))
+    assert (y._maybe_min_seqlen, y._maybe_max_seqlen) == (2, 5)
+    dense, nested = parts[0].detach(), torch.nested.nested_tensor(parts)
+    for call in (
+        lambda x: ours.rms_norm(dense, (8,), x),
+        lambda x: ours.gated_rms_norm(dense, x, (8,)),
+        lambda x: torch.ops.cupy_rmsnorm.run([x], "x -> y", "{}"),
+    ):
+        call(dense.clone())
+        with pytest.raises(TypeError, match="is sparse or nested"):
+            call(nested)
+    close(
+        results(lambda *p: torch.cat(ours.layer_norm(torch.nested.as_nested_tensor(list(p)), (8,)).unbind()), parts),
+        results(lambda *p: F.layer_norm(torch.cat(p), (8,)), parts),
     )
 
 
@@ -306,7 +404,7 @@ def test_it_runs_on_the_current_stream():
 
 
 @pytest.mark.gpu
-@every_operation
+@pytest.mark.parametrize("operation", WRITTEN_OUT)
 def test_graph_capture(operation):
     with torch.cuda.stream(side := torch.cuda.Stream()):
         tensors, graph = inputs("cuda", (700, 520), torch.float32), torch.cuda.CUDAGraph()

@@ -2,15 +2,18 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close as close
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from cupy_rmsnorm.torch import LayerNormMLP, fp8_autocast
-from cupy_rmsnorm.torch._mlp import _elementwise
+from cupy_rmsnorm.torch._mlp import _elementwise, _precision
 
 from ..backends import installed
 from .common import results
@@ -136,18 +139,71 @@ def test_gradients_go_into_main_grad(device, delays, dtype):
     assert weights[0].grad is None and weights[1].grad_added_to_main_grad and not weights[1].grad.any()
 
 
-def test_delayed_gradients_accumulate(device):
-    (block, x), calls = build(device, delay_wgrad_compute=True), []
-    block.register_wgrad_accumulation_and_reduce_hooks(lambda: calls.append(1))
+def test_megatrons_fsdp_marks(device):
+    block, x = build(device, fuse_wgrad_accumulation=True)
     wanted = torch.autograd.grad(written_out(block, x)[0].sum(), [block.fc1_weight, block.fc2_weight])
+    first, second = (torch.ones_like(each) for each in wanted)
+    block.fc1_weight.main_grad, block.fc1_weight.overwrite_main_grad = first, True
+    block.fc2_weight.get_main_grad = lambda: second
+    block(x).sum().backward()
+    close((first, second - 1), wanted)
+
+
+@pytest.mark.parametrize("return_bias", [False, True])
+def test_delayed_gradients_accumulate(device, return_bias):
+    (block, x), calls = build(device, delay_wgrad_compute=True, return_bias=return_bias), []
+    block.register_wgrad_accumulation_and_reduce_hooks(lambda: calls.append(1))
+    delayed = [parameter for name, parameter in block.named_parameters() if name.startswith("fc")]
+    wanted = torch.autograd.grad(written_out(block, x)[0].sum(), delayed)
     for _ in range(2):
-        block(x).sum().backward()
-    assert block.fc1_weight.grad is None and block.fc1_bias.grad is not None
-    block.backward_dw(), block.backward_dw()
-    close((block.fc1_weight.grad / 2, block.fc2_weight.grad / 2), wanted)
+        (torch.add(*block(x)) if return_bias else block(x)).sum().backward()
+    assert all(parameter.grad is None for parameter in delayed) and block.layer_norm_weight.grad is not None
+    for passes in (1, 2):
+        block.backward_dw()
+        close([parameter.grad / passes for parameter in delayed], wanted)
     assert calls == [1, 1]
     with pytest.raises(RuntimeError, match="no backward pass is waiting"):
         block.backward_dw()
+
+
+def test_a_parametrized_weight_trains_unless_it_is_delayed(device):
+    block, x = build(device)
+    torch.nn.utils.parametrizations.weight_norm(block, "fc1_weight")
+    close(*both(block, x))
+    block.delay_wgrad_compute = True
+    with pytest.raises(RuntimeError, match="fc1_weight is computed"):
+        block(x)
+
+
+def test_saved_tensors_may_come_back_in_another_layout(device):
+    block, x = build(device, activation="swiglu")
+    wanted = both(block, x)[1]
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.transpose(0, -1).contiguous(), lambda t: t.transpose(0, -1)
+    ):
+        close(both(block, x)[0], wanted)
+
+
+def test_a_trace_of_both_directions_replays(device):
+    block, x = build(device, activation="swiglu")
+    traced = make_fx(lambda x: results(block, [x]))(x)
+    other = torch.randn_like(x).requires_grad_()
+    close(tuple(traced(other)), results(block, [other]))
+
+
+def test_a_checkpoint_that_saves_everything(device):
+    block, x = build(device, activation="swiglu")
+    contexts = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+    close(*both(block, x, lambda x: checkpoint(block, x, use_reentrant=False, context_fn=contexts)))
+
+
+def test_compiled_autograd(device):
+    block, x = build(device, activation="swiglu")
+    leaves = [x, *block.parameters()]
+    wanted, loss = torch.autograd.grad(written_out(block, x)[0].sum(), leaves), block(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    close([leaf.grad for leaf in leaves], wanted)
 
 
 def test_initialisation_and_state_dicts():
@@ -231,8 +287,10 @@ def test_quantising_a_matrix(kernel_device, dtype):
     close(by_rows.float(), matrix.float() / scale, rtol=torch.finfo(dtype).eps * 0.501, atol=torch.finfo(dtype).tiny)
 
 
+@pytest.mark.parametrize("has_row_scales", [True, False])
 @pytest.mark.parametrize(("normalization", "dtype"), [("LayerNorm", torch.bfloat16), ("RMSNorm", torch.float32)])
-def test_fp8_is_near_but_not_equal(fp8_device, normalization, dtype):
+def test_fp8_is_near_but_not_equal(fp8_device, normalization, dtype, has_row_scales, monkeypatch):
+    monkeypatch.setattr(_precision, "has_row_scales", lambda arch: has_row_scales)
     block, x = build(fp8_device, 64, 96, 0.1, activation="swiglu", normalization=normalization, params_dtype=dtype)
     leaves, dy = [x, *block.parameters()], torch.randn_like(x)
     with fp8_autocast():
@@ -257,3 +315,43 @@ def test_fp8_weights_are_reused_and_feed_main_grad(fp8_device):
         assert torch.equal(first, second) and relative_errors([block.fc1_weight.main_grad / 2], [wanted])[0] < 0.2
         with torch.no_grad():
             assert not torch.equal(block(x, True), first) and torch.equal(block(x[:1, :3]), block(x[:1, :3], True))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_fp8_hides_no_value_that_is_not_finite(fp8_device, poison):
+    block, x = build(fp8_device, 64, 96, 0.1, params_dtype=torch.bfloat16)
+    bad, dy = x.detach().clone(), torch.ones_like(x)
+    bad[1, 2, 3] = dy[1, 2, 3] = poison
+    with fp8_autocast():
+        clean, found = block(x), block(bad)
+    assert found[1, 2].isnan().all() and (found.isnan() | (found == clean)).all()
+    assert not any(each.isfinite().all() for each in torch.autograd.grad(clean, [x, *block.parameters()], dy))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_recomputes_in_the_precision_of_its_forward(fp8_device, use_reentrant):
+    (first, x), (second, _) = (build(fp8_device, 64, 96, 0.1, params_dtype=torch.bfloat16) for _ in range(2))
+
+    def inner(x):
+        x = second(x)
+        with fp8_autocast():
+            return first(x)
+
+    def gradients(wrap):
+        with fp8_autocast():
+            y = wrap(first, x)
+        y = wrap(inner, wrap(first, y))
+        leaves = [x, *first.parameters(), *second.parameters()]
+        for leaf in leaves:
+            leaf.grad = None
+        with fp8_autocast():
+            y.sum().backward()
+        return [leaf.grad for leaf in leaves]
+
+    close(gradients(functools.partial(checkpoint, use_reentrant=use_reentrant)), gradients(lambda f, x: f(x)))
+
+
+def test_a_trace_in_fp8_replays(fp8_device):
+    block, x = build(fp8_device, 64, 96, 0.1, params_dtype=torch.bfloat16)
+    with fp8_autocast():
+        close(make_fx(block)(x)(2 - x), block(2 - x))

@@ -49,3 +49,29 @@ def test_a_modules_options(device):
     assert not ours.RMSNorm(4, elementwise_affine=False, bias=True).state_dict()
     with pytest.raises(ValueError, match="rounding is 'twice'"):
         ours.RMSNorm(4, rounding="twice")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ours.RMSNorm(64, bias=True),
+        lambda: ours.RMSNorm(64),
+        lambda: ours.LayerNorm(64, weight_offset=1.0),
+        lambda: ours.apex.FusedRMSNorm(64),
+    ],
+)
+def test_torchs_encoder_does_not_go_round_the_norm(device, make):
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(64, 4, 32, batch_first=True), 2, make())
+    for layer in encoder.layers:
+        layer.norm1, layer.norm2 = make(), make()
+    encoder, x = copy.deepcopy(encoder).to(device).eval(), torch.randn(2, 5, 64, device=device)
+    padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
+    # With a mask the encoder passes nested tensors, after reading a bias that apex's RMSNorm does not have.
+    for mask in (None, padding) if hasattr(encoder.norm, "bias") else ():
+        wanted = encoder(x, src_key_padding_mask=mask)
+        with torch.no_grad():
+            close(encoder(x, src_key_padding_mask=mask)[~padding], wanted[~padding], atol=1e-4, rtol=1e-4)
+    wanted = encoder.layers[0](x)
+    with torch.no_grad():
+        close(encoder.layers[0](x), wanted, atol=1e-4, rtol=1e-4)

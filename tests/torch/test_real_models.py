@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import cupy_rmsnorm.torch as ours
-from cupy_rmsnorm._kinds import to_numpy
+from cupy_rmsnorm._arrays.kinds import to_numpy
 
 from ..oracle import Case, assert_within_bounds, check
 

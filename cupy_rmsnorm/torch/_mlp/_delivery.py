@@ -13,19 +13,31 @@ Deferred = list[Callable[[], None]]
 
 
 class Delivery:
-    """For one forward call. `weights` are the parameters themselves, since Megatron's attributes are on them."""
+    """For one forward call. `weights` are fc1's and fc2's parameters themselves: Megatron's marks are on them."""
 
     def __init__(self, weights: dict[str, Any], fuses: bool, overwrites: bool, queue: list[Deferred] | None) -> None:
         self.weights, self.fuses, self.overwrites, self.queue = weights, fuses, overwrites, queue
+        for name, weight in weights.items():
+            if queue is not None and weight is not None and not weight.is_leaf:
+                raise RuntimeError(
+                    f"{name} is computed, as by a parametrization, so delay_wgrad_compute cannot deliver its gradient"
+                )
 
     def begin(self) -> None:
         """Starts a backward pass. It checks both weights before either is written."""
-        for name, weight in self.weights.items():
-            main_grad = getattr(weight, "main_grad", None)
-            if self.fuses and weight.requires_grad and (main_grad is None or main_grad.shape != weight.shape):
+        for name in ("fc1_weight", "fc2_weight") if self.fuses else ():
+            weight = self.weights[name]
+            if weight.requires_grad and getattr(_main_grad(weight), "shape", None) != weight.shape:
                 raise RuntimeError(f"fuse_wgrad_accumulation is True, so {name} needs a main_grad of its own shape")
         if self.queue is not None:
             self.queue.append([])
+
+    def deliver_bias(self, name: str, gradient: Tensor) -> Tensor | None:
+        """Returns what autograd is to get."""
+        if self.queue is None:
+            return gradient
+        self.queue[-1].append(functools.partial(_accumulate, self.weights[name], gradient))
+        return None
 
     def deliver(self, name: str, precision: Precision, doutput: Any, inputs: Any) -> Tensor | None:
         """Returns what autograd is to get."""
@@ -44,8 +56,21 @@ class Delivery:
 
     def _add(self, weight: Any, precision: Precision, doutput: Any, inputs: Any) -> None:
         if self.fuses:
-            precision.add_weight_gradient(doutput, inputs, weight.main_grad, self.overwrites)
+            overwrites = self.overwrites or getattr(weight, "overwrite_main_grad", False)
+            precision.add_weight_gradient(doutput, inputs, _main_grad(weight), overwrites)
         elif weight.grad is None:
             weight.grad = precision.weight_gradient(doutput, inputs).to(weight.dtype)
         else:
             precision.add_weight_gradient(doutput, inputs, weight.grad, overwrite=False)
+
+
+def _main_grad(weight: Any) -> Any:
+    """Megatron's FSDP makes it on demand."""
+    return weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
+
+
+def _accumulate(parameter: Tensor, gradient: Tensor) -> None:
+    if parameter.grad is None:
+        parameter.grad = gradient.to(parameter.dtype, memory_format=torch.contiguous_format, copy=True)
+    else:
+        parameter.grad += gradient

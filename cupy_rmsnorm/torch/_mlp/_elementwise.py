@@ -1,21 +1,23 @@
 """The block's own kernels: the activation, its backward, and per-tensor FP8 quantisation."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _runtime
-from ..._dtypes import accumulator, dtype_name
-from ..._launch import Launch, macros
-from ..._plan import ALIGNMENT, Plan
-from ..._source import Variant
-from ..._tiles import ceil_div
-from .._kernels import has_kernels
+from ..._plan.layout import ALIGNMENT
+from ..._plan.sizes import ceil_div
+from ..._plan.source import Variant
+from ..._plan.variant import macros
+from ..._runtime import devices
+from ..._spec.dtypes import accumulator, dtype_name
+from .._dispatch.internals import is_watched, stream_function
+from .._dispatch.kernels import has_kernels
 
+_Kernel = Callable[..., list[Tensor]]
 _THREADS = 256  # as in the kernels
 _QUANTIZE_TILE = 128
 # Each activation's curve, and whether the second half of fc1's output multiplies it.
@@ -24,7 +26,6 @@ ACTIVATIONS = {
     **{"geglu": ("gelu", True), "glu": ("sigmoid", True), "qgeglu": ("qgelu", True), "reglu": ("relu", True)},
     **{"sreglu": ("srelu", True), "swiglu": ("silu", True), "clamped_swiglu": ("qgelu", True)},
 }
-_launchers = _runtime.Cache()
 
 
 class Activation(NamedTuple):
@@ -44,22 +45,16 @@ class Activation(NamedTuple):
         return cls(*ACTIVATIONS[name], *map(float, (defaults | dict(parameters or {})).values()))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """`hidden` is fc1's output, fresh from the GEMM: two axes, contiguous and aligned."""
-        if not has_kernels(hidden):
-            return self._formula(hidden)
-        output = hidden.new_empty(len(hidden), hidden.shape[1] // (1 + self.gated))
-        self._launch("activation_forward", [hidden, output])
-        return output
+        """`hidden` is fc1's output, with two axes."""
+        return _activation(hidden, None, *self)[0] if has_kernels(hidden) else self._formula(hidden)
 
-    def backward(self, hidden: Tensor, doutput: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(self, hidden: Tensor, doutput: Tensor) -> list[Tensor]:
         """The output again, and hidden's gradient."""
-        if not has_kernels(hidden):
-            with torch.enable_grad():
-                output = self._formula(hidden := hidden.detach().requires_grad_())
-            return output.detach(), torch.autograd.grad(output, hidden, doutput)[0]
-        output, dhidden = torch.empty_like(doutput), torch.empty_like(hidden)
-        self._launch("activation_backward", [_aligned(hidden), output, doutput, dhidden])
-        return output, dhidden
+        if has_kernels(hidden):
+            return _activation(hidden, doutput, *self)
+        with torch.enable_grad():
+            output = self._formula(hidden := hidden.detach().requires_grad_())
+        return [output.detach(), *torch.autograd.grad(output, hidden, doutput)]
 
     def _launch(self, kernel: str, tensors: Sequence[Tensor]) -> None:
         output = tensors[1]
@@ -94,6 +89,39 @@ class Activation(NamedTuple):
         return output.to(hidden.dtype)
 
 
+def _shown_to_tracers(arguments: str, blanks: Callable[..., list[Tensor]]) -> Callable[[_Kernel], _Kernel]:
+    """Makes a function an operator too, which it calls when someone is watching. `blanks` allocates its results."""
+
+    def decorate(function: _Kernel) -> _Kernel:
+        name, schema = f"cupy_rmsnorm::mlp{function.__name__}", f"({arguments}) -> Tensor[]"
+        operator = torch.library.custom_op(name, function, mutates_args=(), schema=schema)
+        operator.register_fake(blanks)
+        return lambda *given: (operator if is_watched() else function)(*given)
+
+    return decorate
+
+
+def _activation_blanks(hidden: Tensor, doutput: Tensor | None, curve: str, gated: bool, *_: float) -> list[Tensor]:
+    output = hidden.new_empty(hidden.shape[0], hidden.shape[1] // (1 + gated))
+    return [output] if doutput is None else [output, hidden.new_empty(hidden.shape)]
+
+
+@_shown_to_tracers(
+    "Tensor hidden, Tensor? doutput, str curve, bool gated, float alpha, float limit, float linear_offset",
+    _activation_blanks,
+)
+def _activation(
+    hidden: Tensor, doutput: Tensor | None, curve: str, gated: bool, alpha: float, limit: float, linear_offset: float
+) -> list[Tensor]:
+    results = output, *dhidden = _activation_blanks(hidden, doutput, curve, gated)
+    activation = Activation(curve, gated, alpha, limit, linear_offset)
+    if doutput is None:
+        activation._launch("activation_forward", [_aligned(hidden), output])
+    else:
+        activation._launch("activation_backward", [_aligned(hidden), output, _aligned(doutput), *dhidden])
+    return results
+
+
 class Fp8(NamedTuple):
     """A matrix in FP8, with its rows contiguous, its columns, or both."""
 
@@ -104,19 +132,26 @@ class Fp8(NamedTuple):
 
 def quantize(matrix: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool) -> Fp8:
     """With one scale, from the largest magnitude. The width, and for `by_columns` the height, must divide by 8."""
-    matrix = _aligned(matrix)
-    rows, cols = matrix.shape
+    scale, *forms = _quantize(matrix, dtype, by_rows, by_columns)
+    return Fp8(forms[0] if by_rows else None, forms[-1] if by_columns else None, scale)
+
+
+def _quantize_blanks(matrix: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool) -> list[Tensor]:
+    shapes = [matrix.shape] * by_rows + [matrix.shape[::-1]] * by_columns
+    return [matrix.new_empty((), dtype=torch.float32), *(matrix.new_empty(shape, dtype=dtype) for shape in shapes)]
+
+
+@_shown_to_tracers("Tensor matrix, ScalarType dtype, bool by_rows, bool by_columns", _quantize_blanks)
+def _quantize(matrix: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool) -> list[Tensor]:
+    matrix, (rows, cols) = _aligned(matrix), matrix.shape
+    results = scale, *forms = _quantize_blanks(matrix, dtype, by_rows, by_columns)
     largest = torch.linalg.vector_norm(matrix, float("inf")) if rows else matrix.new_zeros(())
-    found = Fp8(
-        matrix.new_empty(rows, cols, dtype=dtype) if by_rows else None,
-        matrix.new_empty(cols, rows, dtype=dtype) if by_columns else None,
-        matrix.new_empty((), dtype=torch.float32),
-    )
+    tensors = [matrix, largest.float(), forms[0] if by_rows else None, forms[-1] if by_columns else None, scale]
     types = {"Format": dtype_name(matrix.dtype), "Fp8": dtype_name(dtype)}
     blocks = max(1, ceil_div(rows, _QUANTIZE_TILE)) * ceil_div(cols, _QUANTIZE_TILE)
     constants = {"kByRows": by_rows, "kByColumns": by_columns}
-    _launch("quantize", types, constants, blocks, [matrix, largest.float(), *found], struct.pack("=2q", rows, cols))
-    return found
+    _launch("quantize", types, constants, blocks, tensors, struct.pack("=2q", rows, cols))
+    return results
 
 
 def _aligned(tensor: Tensor) -> Tensor:
@@ -130,12 +165,6 @@ def _launch(
 ) -> None:
     if blocks == 0:
         return
-    index = tensors[0].get_device()
-    key = (kernel, *types.values(), *constants.values(), arguments, index)
-    if (launcher := _launchers.get(key)) is None:
-        device = _runtime.device(index)
-        variant = Variant(kernel, macros(device.limits), (), tuple(types.items()), tuple(constants.items()))
-        plan = Plan((Launch(variant, blocks, _THREADS, arguments),), len(tensors), (), 0)
-        launcher = _launchers.keep(key, device.load(plan))
-    stream = torch.cuda.current_stream(index).cuda_stream if tensors[0].is_cuda else 0
-    launcher([0 if tensor is None else tensor.data_ptr() for tensor in tensors], stream)
+    device, stream = devices.device(tensors[0].get_device()), stream_function(tensors[0].device)()
+    variant = Variant(kernel, _THREADS, macros(device.limits), (), tuple(types.items()), tuple(constants.items()))
+    device.kernel(variant)(blocks, arguments, [0 if t is None else t.data_ptr() for t in tensors], stream)

@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._options import checked_options, one_of
-from .._eager import is_plain
-from .._settings import Settings
+from ..._spec.options import checked_options, one_of
+from ..._spec.overlap import check_storage
+from .._dispatch.internals import is_plain
+from ._context import Fp8History
 from ._delivery import Deferred, Delivery
 from ._elementwise import Activation, Fp8
 from ._function import Block, BlockFunction
 from ._parallel import Parallel
-from ._precision import precision_for
+from ._precision import Precision, fp8_precision
 
 Init = Callable[[Tensor], Any]
 _DEFAULT_INIT: Init = functools.partial(torch.nn.init.normal_, mean=0.0, std=0.023)
 _PARAMETERS = ("layer_norm_weight", "layer_norm_bias", "fc1_weight", "fc1_bias", "fc2_weight", "fc2_bias")
+_TRANSIENTS = ("_fp8_weights", "_fp8_history", "_deferred", "_wgrad_hooks")
 _PARTITION_AXES = {"fc1_weight": 0, "fc1_bias": 0, "fc2_weight": 1}
 
 
@@ -93,13 +95,12 @@ class LayerNormMLP(torch.nn.Module):
 
     def _forget_transients(self) -> None:
         self._fp8_weights: dict[str, Fp8] = {}
+        self._fp8_history = Fp8History()
         self._deferred: list[Deferred] = []
         self._wgrad_hooks: list[Callable[[], Any]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            k: v for k, v in super().__getstate__().items() if k not in ("_fp8_weights", "_deferred", "_wgrad_hooks")
-        }
+        return {k: v for k, v in super().__getstate__().items() if k not in _TRANSIENTS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -171,15 +172,12 @@ class LayerNormMLP(torch.nn.Module):
         """The output; then fc2's bias with `return_bias`; then the norm's output with `return_layernorm_output`."""
         _refuse(fp8_output=fp8_output, fp8_grad=fp8_grad)
         parameters = [getattr(self, name) for name in _PARAMETERS]
-        block = self._block(inp, self._checked_dtype(inp, parameters), is_first_microbatch)
-        # Across ranks the bias is added once, after the sum.
-        is_bias_fused = not self.return_bias and block.parallel.size == 1
+        block = self._block(inp, self._checked_dtype(inp, parameters), parameters, is_first_microbatch)
         with torch.autocast(inp.device.type, enabled=False):
-            output, normalised = BlockFunction.apply(
-                block, inp, *parameters[:-1], self.fc2_bias if is_bias_fused else None
-            )
-        bias = output.new_empty(0) if self.fc2_bias is None else self.fc2_bias.to(output.dtype)
-        if self.use_bias and not (is_bias_fused or self.return_bias):
+            output, normalised, bias = BlockFunction.apply(block, inp, *parameters)
+        if bias is None:
+            bias = output.new_empty(0)
+        elif not self.return_bias:
             output = output + bias
         results = (output, *[bias] * self.return_bias, *[normalised] * self.return_layernorm_output)
         return results if len(results) > 1 else output
@@ -191,17 +189,17 @@ class LayerNormMLP(torch.nn.Module):
                 raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor with memory")
             if tensor is not None and tensor.device != inp.device:
                 raise ValueError(f"{name} is on {tensor.device}, but inp is on {inp.device}")
+            if tensor is not None:
+                check_storage(name, tensor)
         if inp.shape[-1:] != (self.hidden_size,) or (self.sequence_parallel and inp.ndim < 2):
             raise ValueError(f"inp has shape {tuple(inp.shape)}; it must be (..., {self.hidden_size})")
         if torch.is_autocast_enabled(inp.device.type):
             return torch.get_autocast_dtype(inp.device.type)
-        if inp.dtype != self.fc1_weight.dtype:
-            raise TypeError(
-                f"inp has dtype {inp.dtype}; outside autocast it must be fc1_weight's, {self.fc1_weight.dtype}"
-            )
+        if inp.dtype != (dtype := parameters[_PARAMETERS.index("fc1_weight")].dtype):
+            raise TypeError(f"inp has dtype {inp.dtype}; outside autocast it must be fc1_weight's, {dtype}")
         return inp.dtype
 
-    def _block(self, inp: Tensor, dtype: torch.dtype, is_first_microbatch: bool | None) -> Block:
+    def _block(self, inp: Tensor, dtype: torch.dtype, parameters: list[Any], is_first_microbatch: bool | None) -> Block:
         parallel = Parallel()
         if self.set_parallel_mode and self.tp_size > 1:
             if self.tp_group is None:
@@ -209,29 +207,31 @@ class LayerNormMLP(torch.nn.Module):
                     f"tp_size is {self.tp_size}, but there is no tp_group; call set_tensor_parallel_group"
                 )
             parallel = Parallel(self.tp_group, self.tp_size, self.sequence_parallel)
-        weights = {"fc1_weight": self.fc1_weight, "fc2_weight": self.fc2_weight}
+        weights = dict(zip(_PARAMETERS[2:], parameters[2:], strict=True))
         sizes = {"hidden_size": self.hidden_size, "ffn_hidden_size / tp_size": self.size_per_partition}
-        if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights.values()):
+        if torch.is_grad_enabled() and (weights["fc1_weight"].requires_grad or weights["fc2_weight"].requires_grad):
             sizes["inp's number of tokens"] = inp.shape[:-1].numel() * (
                 parallel.size if parallel.splits_sequence else 1
             )
         if is_first_microbatch is not False:
             self._fp8_weights = {}
+        kept = None if is_first_microbatch is None else self._fp8_weights
+        precision = fp8_precision(inp, dtype, sizes, kept) if self._fp8_history.uses_fp8() else Precision(dtype)
         queue = self._deferred if self.delay_wgrad_compute else None
         return Block(
-            Settings(
-                1,
-                self.eps,
-                float(self.zero_centered_gamma),
+            checked_options(
+                eps=self.eps,
+                weight_offset=float(self.zero_centered_gamma),
                 out_dtype=dtype,
                 centered=self.normalization == "LayerNorm",
             ),
             Activation.named(self.activation, self.activation_params),
-            precision_for(inp, dtype, sizes, None if is_first_microbatch is None else self._fp8_weights),
+            precision,
             parallel,
             Delivery(weights, self.fuse_wgrad_accumulation, bool(is_first_microbatch), queue),
             self.return_layernorm_output,
             self.return_layernorm_output_gathered and parallel.splits_sequence,
+            adds_bias=not self.return_bias and parallel.size == 1,  # across ranks it is added once, after the sum
         )
 
     def extra_repr(self) -> str:

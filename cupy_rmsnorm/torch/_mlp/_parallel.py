@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+# The older names warn from torch 2.13.
+_all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or getattr(dist, "reduce_scatter_tensor", None)
+
 
 class Pending(NamedTuple):
     """A collective's result, which may still be on its way."""
@@ -28,7 +32,7 @@ class Parallel(NamedTuple):
         if not self.splits_sequence:
             return Pending(rows)
         everyone = rows.new_empty(self.size * len(rows), *rows.shape[1:])
-        return Pending(everyone, dist.all_gather_into_tensor(everyone, rows.contiguous(), self.group, async_op=True))
+        return Pending(everyone, _all_gather(everyone, rows.contiguous(), self.group, async_op=True))
 
     def reduce(self, partial: Tensor) -> Pending:
         """The sum over the ranks, for this rank's tokens. It may overwrite `partial`."""
@@ -37,4 +41,4 @@ class Parallel(NamedTuple):
         if not self.splits_sequence:
             return Pending(partial, dist.all_reduce(partial, group=self.group, async_op=True))
         mine = partial.new_empty(len(partial) // self.size, *partial.shape[1:])
-        return Pending(mine, dist.reduce_scatter_tensor(mine, partial, group=self.group, async_op=True))
+        return Pending(mine, _reduce_scatter(mine, partial, group=self.group, async_op=True))

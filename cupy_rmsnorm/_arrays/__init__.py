@@ -1,0 +1,1 @@
+"""The front end for CuPy, NumPy and DLPack arrays."""

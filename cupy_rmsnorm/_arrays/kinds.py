@@ -1,0 +1,250 @@
+"""Kinds of array: how each is read, allocated and handed back, and whose stream it uses."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._runtime import driver
+from .._runtime.compiler import cupy
+from .._runtime.devices import HOST
+from .._spec.dtypes import FP8_LARGEST, dtype_name, numpy_dtype
+from .._spec.overlap import check_storage, view_at
+from .._spec.strides import Spec
+from . import dlpack, streams
+
+LEGACY_STREAM = 1  # DLPack's name for stream 0
+
+
+class View(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any  # a NumPy dtype, with strides in bytes; or a name, with strides in elements
+    owner: Any  # keeps the memory alive
+    writable: bool = True
+
+
+class Kind:
+    """NumPy arrays, and lists. The other kinds refine it."""
+
+    def device(self, label: str, array: Any) -> int:
+        return HOST
+
+    def stream(self, device: int) -> int:
+        return 0
+
+    def view(self, label: str, array: Any, stream: int) -> View:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{label} is a masked array, whose mask would be ignored; fill it first")
+        try:
+            plain = np.asarray(array)
+        except ValueError as error:
+            raise ValueError(f"{label} cannot be read as an array: {error}") from None
+        writable = isinstance(array, np.ndarray) and plain.flags.writeable
+        if not (plain.dtype.isnative and plain.flags.aligned):
+            plain, writable = plain.astype(plain.dtype.newbyteorder("=")), False
+        return View(plain.ctypes.data, plain.shape, plain.strides, plain.dtype, plain, writable)
+
+    def result_type(self, dtype: str, device: int) -> Any:
+        """What `allocate` needs besides a shape and strides, worked out once."""
+        return np.dtype(np.uint8) if dtype in FP8_LARGEST else numpy_dtype(dtype), device
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: Any) -> tuple[Any, int]:
+        """A dense array, and its address."""
+        size, byte_strides = _in_bytes(shape, strides, dtype := result_type[0])
+        array: Any = np.ndarray(shape, dtype, np.empty(size, np.uint8), 0, byte_strides if size else None)
+        return array, array.ctypes.data
+
+    def workspace(self, size: int, device: int) -> tuple[Any, int]:
+        return self.allocate((size,), (1,), self.result_type("uint8", device))
+
+    def wrote(self, array: Any, device: int) -> None:
+        """Called once a kernel that writes `array` is launched."""
+
+
+class CupyKind(Kind):
+    def device(self, label: str, array: Any) -> int:
+        return int(array.data.device_id)
+
+    def stream(self, device: int) -> int:
+        return int(cupy().cuda.get_current_stream(device).ptr)
+
+    def view(self, label: str, array: Any, stream: int) -> View:
+        return View(array.data.ptr, array.shape, array.strides, array.dtype, array)
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: Any) -> tuple[Any, int]:
+        module, (dtype, device) = cupy(), result_type
+        if module.cuda.runtime.getDevice() != device:
+            with driver.on_device(device):
+                return self.allocate(shape, strides, result_type)
+        size, byte_strides = _in_bytes(shape, strides, dtype)
+        memory = module.cuda.alloc(size)
+        return module.ndarray(shape, dtype, memory, byte_strides), memory.ptr
+
+    def workspace(self, size: int, device: int) -> tuple[Any, int]:
+        if streams.is_capturing(stream := self.stream(device)):
+            return (memory := streams.GraphMemory(size, stream, device)), memory.address
+        return super().workspace(size, device)
+
+
+class ForeignKind(Kind):
+    """Any DLPack array, such as JAX's. It runs on CuPy's stream, and results are allocated by CuPy or NumPy."""
+
+    def device(self, label: str, array: Any) -> int:
+        kind, index = array.__dlpack_device__()
+        if kind in (dlpack.CPU, dlpack.CUDA_HOST):
+            return HOST
+        if kind in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+            return int(index)
+        raise ValueError(f"{label} is on DLPack device type {int(kind)}; it must be on a CPU or a CUDA GPU")
+
+    def stream(self, device: int) -> int:
+        return 0 if device == HOST else CUPY.stream(device)
+
+    def view(self, label: str, array: Any, stream: int) -> View:
+        capsule = dlpack.export(array, None if self.device(label, array) == HOST else stream or LEGACY_STREAM)
+        address, spec, writable = dlpack.read(label, capsule)
+        if not address and 0 not in spec.shape:
+            raise ValueError(f"{label} has no memory; its address is null")
+        return View(address, *spec, capsule, writable)
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: Any) -> tuple[Any, int]:
+        return (NUMPY if result_type[1] == HOST else CUPY).allocate(shape, strides, result_type)
+
+    def workspace(self, size: int, device: int) -> tuple[Any, int]:
+        return (NUMPY if device == HOST else CUPY).workspace(size, device)
+
+    def hand_back(self, result: Any, like: Any, device: int) -> Any:
+        namespace = _namespace(like)
+        if namespace is None:
+            return result
+        if device == HOST:  # NumPy cannot export bfloat16, so this goes by value where it can
+            return getattr(namespace, "asarray", namespace.from_dlpack)(result)
+        with driver.on_device(device):  # CuPy orders the consumer after the current device's stream
+            if namespace.__name__.startswith("jax") and not result.flags.c_contiguous:
+                result = cupy().ascontiguousarray(result)  # JAX arrays have no strides
+            return namespace.from_dlpack(result)
+
+    def wrote(self, array: Any, device: int) -> None:
+        if device != HOST and (namespace := _namespace(array)):
+            # Importing any CuPy array makes the library's stream wait for CuPy's.
+            with driver.on_device(device):
+                namespace.from_dlpack(cupy().empty(1, np.float32))
+
+
+class TorchKind(ForeignKind):
+    """Tensors use torch's allocator and stream, so there is no handshake to break a graph capture."""
+
+    def device(self, label: str, array: Any) -> int:
+        if not (array.is_cuda or array.is_cpu):
+            raise ValueError(f"{label} is on device {array.device}; it must be on a CPU or a CUDA GPU")
+        return int(array.get_device())
+
+    def stream(self, device: int) -> int:
+        return 0 if device == HOST else int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+
+    def view(self, label: str, array: Any, stream: int) -> View:
+        torch = sys.modules["torch"]
+        if (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(torch, array):
+            raise TypeError(f"{label} needs a gradient; use cupy_rmsnorm.torch, or detach it")
+        plain = type(array).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if not plain or array.layout != torch.strided or array.is_nested or not _has_storage(array):
+            raise TypeError(f"{label} is not a plain strided tensor; use cupy_rmsnorm.torch")
+        if _is_traced(torch):
+            raise RuntimeError(f"{label} is being traced, and the trace would miss this call; use cupy_rmsnorm.torch")
+        check_storage(label, array)
+        values, dtype = array.detach().resolve_neg(), dtype_name(array.dtype)
+        # Older versions export no FP8.
+        capsule = torch.utils.dlpack.to_dlpack(values.view(torch.uint8) if dtype in FP8_LARGEST else values)
+        address, spec, _ = dlpack.read(label, capsule)
+        return View(address, spec.shape, spec.strides, dtype, capsule, not array.is_neg())
+
+    def result_type(self, dtype: str, device: int) -> Any:
+        torch = sys.modules["torch"]
+        return getattr(torch, dtype), torch.device("cpu") if device == HOST else torch.device("cuda", device)
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: Any) -> tuple[Any, int]:
+        tensor = sys.modules["torch"].empty_strided(shape, strides, dtype=result_type[0], device=result_type[1])
+        if type(tensor) is not sys.modules["torch"].Tensor:
+            raise RuntimeError(
+                f"torch allocates a {type(tensor).__name__} here, with no memory; use cupy_rmsnorm.torch"
+            )
+        return tensor, tensor.data_ptr()
+
+    workspace = Kind.workspace  # torch's allocator knows of its graphs
+
+    def wrote(self, array: Any, device: int) -> None:
+        if not array.is_inference():  # so that autograd notices if it had saved the old values
+            sys.modules["torch"].autograd.graph.increment_version(array)
+
+
+NUMPY, CUPY, FOREIGN, TORCH = Kind(), CupyKind(), ForeignKind(), TorchKind()
+_by_type: dict[type, Kind] = {}
+
+
+def kind_of(label: str, array: Any) -> Kind:
+    return _by_type.get(type(array)) or _by_type.setdefault(type(array), _find_kind(label, array))
+
+
+def to_numpy(label: str, array: Any) -> Any:
+    """A host copy of any kind of array, in its own dtype. This waits for the device."""
+    if isinstance(array, (int, float)):
+        return np.asarray(array)
+    kind = kind_of(label, array)
+    if kind is CUPY:
+        return array.get()
+    if kind is NUMPY:
+        return kind.view(label, array, 0).owner
+    if kind is TORCH:
+        check_storage(label, array)
+        array = array.detach().cpu()
+    elif kind.device(label, array) != HOST:
+        return cupy().from_dlpack(array).get()
+    view = kind.view(label, array, 0)
+    return view_at(view.address, Spec(view.shape, view.strides, view.dtype)).copy()
+
+
+def _find_kind(label: str, array: Any) -> Kind:
+    if isinstance(array, (np.ndarray, np.generic, list, tuple)):
+        return NUMPY
+    for module, name, kind in (("cupy", "ndarray", CUPY), ("torch", "Tensor", TORCH)):
+        if isinstance(array, getattr(sys.modules.get(module), name, ())):
+            return kind
+    if type(array).__name__.endswith("Tracer"):
+        raise TypeError(f"{label} is being traced by JAX; call this outside jit, grad and vmap")
+    if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+        return FOREIGN
+    if hasattr(array, "__array__") and not hasattr(array, "__cuda_array_interface__"):
+        return NUMPY
+    raise TypeError(f"{label} is a {type(array).__name__}; it must be a CuPy, NumPy or DLPack array")
+
+
+def _in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> tuple[int, tuple[int, ...]]:
+    itemsize = dtype.itemsize
+    return math.prod(shape) * itemsize, tuple([stride * itemsize for stride in strides])
+
+
+def _has_tangent(torch: Any, tensor: Any) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _is_traced(torch: Any) -> bool:
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return bool(torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
+
+
+def _has_storage(tensor: Any) -> bool:
+    try:
+        tensor.data_ptr()
+    except RuntimeError:  # as the tensors of torch.func raise
+        return False
+    return True
+
+
+def _namespace(array: Any) -> Any:
+    """The module whose from_dlpack makes this kind of array, if it has one."""
+    find = getattr(array, "__array_namespace__", None)
+    module = find() if find else sys.modules.get(type(array).__module__.partition(".")[0])
+    return module if hasattr(module, "from_dlpack") else None

@@ -1,0 +1,74 @@
+"""What a public array function asks for. The kernels answer it, and so does the reference."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from .._spec.operands import ARGUMENTS, OPERANDS
+from .._spec.options import Options, checked_options
+from .run import run
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@dataclasses.dataclass(slots=True)
+class Request(Generic[_R]):
+    options: Options
+    arrays: dict[str, Any]  # by operand; None where absent
+    results: tuple[str, ...]
+    labels: Mapping[str, str]
+    returned: Callable[[dict[str, Any]], _R]  # from the results by name
+
+
+def forward(results: tuple[str, ...], arrays: dict[str, Any], **options: Any) -> Request[Any]:
+    """Without `centered`, a mean among the results is returned as None."""
+    require(arrays, "residual", "gate", "cos", "sin")
+    checked = checked_options(**options)
+    if checked.centered or "mean" not in results:
+        return Request(checked, arrays, results, ARGUMENTS, operator.itemgetter(*results))
+    computed = tuple(name for name in results if name != "mean")
+    return Request(checked, arrays, computed, ARGUMENTS, lambda found: tuple(map(found.get, results)))
+
+
+def backward(kind: Any, arrays: dict[str, Any], x_label: str = "x", **options: Any) -> Request[Any]:
+    """`kind` is the named tuple of gradients. Each is computed unless its operand is None."""
+    checked, names = checked_options(**options), _gradient_names(kind)
+    require(
+        arrays, "rstd", "gate", "cos", "sin", *["mean"] * checked.centered, *["dy"] * (arrays.get("dtotal") is None)
+    )
+    if arrays.get("mean") is not None and not checked.centered:
+        raise ValueError("mean is given, but centered is False")
+    if arrays.get("x_scale") is not None and arrays["branch"] is None:
+        raise TypeError("x is None; the gradient of x_scale needs it")
+    results = tuple(name for name in names if arrays.get(str(OPERANDS[name].gradient_of), ...) is not None)
+
+    def returned(found: dict[str, Any]) -> Any:
+        return kind(*map(({"dresidual": found["dx"]} | found).get, names))
+
+    return Request(checked, arrays, results, ARGUMENTS | {"x": x_label, "branch": "x"}, returned)
+
+
+@functools.cache
+def _gradient_names(kind: Any) -> tuple[str, ...]:
+    operands = {argument: name for name, argument in ARGUMENTS.items()}
+    return tuple(operands.get(field, field) for field in kind._fields)
+
+
+def require(arrays: Mapping[str, Any], *names: str) -> None:
+    for name in names:
+        if arrays.get(name, ...) is None:
+            raise TypeError(f"{name} is None; it must be an array")
+
+
+def answered(ask: Callable[_P, Request[_R]]) -> Callable[_P, _R]:
+    """Turns a function that makes a request into one that returns the answer. `__wrapped__` is the first."""
+
+    @functools.wraps(ask)
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        request = ask(*args, **kwargs)
+        return request.returned(run(request.options, request.arrays, request.results, request.labels))
+
+    return function

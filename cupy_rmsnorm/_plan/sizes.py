@@ -1,0 +1,97 @@
+"""Integers that differ from call to call, as expressions of a call's sizes and strides.
+
+The planner computes with them as with ints, once. `evaluator` then gives their values for each later call.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+Integer: TypeAlias = "int | Size"
+# A position in the call's list of integers, or a function and its two arguments.
+Term: TypeAlias = "int | tuple[Callable[[int, int], int], Integer, Integer]"
+_I = TypeVar("_I", int, "int | Size")
+
+
+@dataclasses.dataclass(frozen=True)
+class Size:
+    """`factor` times the product of `terms`. Equal sizes are equal in every call. They have no order."""
+
+    factor: int
+    terms: frozenset[Term]
+    example: int = dataclasses.field(compare=False)  # its value in the call that is being planned
+
+    @classmethod
+    def at(cls, position: int, example: int) -> "Size":
+        return cls(1, frozenset([position]), example)
+
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, Size):
+            return other and Size(self.factor * other, self.terms, self.example * other)
+        if self.terms & other.terms:
+            return derived(operator.mul, self, other)
+        return Size(self.factor * other.factor, self.terms | other.terms, self.example * other.example)
+
+    def __add__(self, other: Any) -> Any:
+        return derived(operator.add, self, other) if other else self
+
+    def __floordiv__(self, other: int) -> Any:
+        if self.factor % other:
+            return derived(operator.floordiv, self, other)
+        return Size(self.factor // other, self.terms, self.example // other)
+
+    __rmul__, __radd__ = __mul__, __add__
+
+
+def derived(function: Callable[[int, int], int], a: Integer, b: Integer) -> Any:
+    value = function(example(a), example(b))
+    return Size(1, frozenset([(function, a, b)]), value) if isinstance(a, Size) or isinstance(b, Size) else value
+
+
+def example(value: Integer) -> int:
+    """For choices that affect only speed."""
+    return value.example if isinstance(value, Size) else value
+
+
+def is_multiple(value: Integer, of: int) -> bool:
+    """In every call."""
+    return (value.factor if isinstance(value, Size) else value) % of == 0
+
+
+def ceil_div(a: _I, b: int) -> _I:
+    return (a + (b - 1)) // b  # type: ignore[no-any-return]
+
+
+def evaluator(values: Sequence[Integer], inputs: int) -> Callable[[Sequence[int]], tuple[int, ...]]:
+    """A function from a call's `inputs` integers to those of `values`, of which there must be two or more."""
+    rest: list[int] = []  # constants, and room for what each step gives
+    steps = []
+    places: dict[Any, int] = {}
+
+    def added(key: Any, constant: int = 0) -> int:
+        rest.append(constant)
+        return places.setdefault(key, inputs + len(rest) - 1)
+
+    def step(function: Callable[[int, int], int], a: int, b: int) -> int:
+        if (key := (function, a, b)) not in places:
+            steps.append((added(key), *key))
+        return places[key]
+
+    def place(value: Integer) -> int:
+        if not isinstance(value, Size):
+            return places[value] if value in places else added(value, value)
+        at, *others = sorted(t if isinstance(t, int) else step(t[0], place(t[1]), place(t[2])) for t in value.terms)
+        for other in others + [place(value.factor)] * (value.factor != 1):
+            at = step(operator.mul, at, other)
+        return at
+
+    pick = operator.itemgetter(*map(place, values))
+
+    def evaluate(integers: Sequence[int]) -> tuple[int, ...]:
+        table = [*integers, *rest]
+        for at, function, a, b in steps:
+            table[at] = function(table[a], table[b])
+        return pick(table)  # type: ignore[no-any-return]
+
+    return evaluate

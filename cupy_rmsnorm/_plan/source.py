@@ -1,0 +1,82 @@
+"""A kernel variant's CUDA source."""
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from .._spec.operands import OPERANDS, SCRATCH, Role
+
+COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
+
+_PACKAGE = Path(__file__).parent.parent
+# Inside the package once installed, and beside it in a checkout.
+KERNELS = _PACKAGE / "kernels_cu" if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent / "kernels_cu"
+
+
+class Binding(NamedTuple):
+    """How a kernel sees an operand."""
+
+    name: str
+    slot: int  # in the list of addresses
+    dtype: str
+    access: str
+    is_grouped: bool = False
+
+
+class Variant(NamedTuple):
+    """All that is compiled in."""
+
+    kernel: str
+    threads: int
+    macros: tuple[tuple[str, int], ...]
+    bindings: tuple[Binding, ...]
+    types: tuple[tuple[str, str], ...]
+    constants: tuple[tuple[str, bool | int | float | str], ...]
+
+    @property
+    def entry(self) -> str:
+        return f"rmsnorm_{self.kernel}"
+
+    def __str__(self) -> str:
+        formats = [f"{name} {dtype}" for name, _, dtype, *_ in self.bindings]
+        return f"{self.kernel} ({', '.join(formats + [value for name, value in self.types if 'Tile' in name])})"
+
+
+def source(variant: Variant, replacements: Mapping[str, str] | None = None) -> str:
+    """One string with every header in place, since CuPy's disk cache does not look into includes."""
+    files = {"variant.cuh": _declarations(variant), **(replacements or {})}
+    seen: set[str] = set()
+
+    def expand(name: str) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        text = files[name] if name in files else _read(name)
+        return re.sub(r'^#include "(.+)"$', lambda match: expand(match[1]), text, flags=re.MULTILINE)
+
+    (entry,) = KERNELS.glob(f"*/{variant.kernel}.cu")
+    defines = "".join(f"#define {name} {value}\n" for name, value in variant.macros)
+    return defines + expand(entry.relative_to(KERNELS).as_posix())
+
+
+@functools.cache
+def _read(name: str) -> str:
+    return (KERNELS / name).read_text(encoding="utf-8")
+
+
+def _declarations(variant: Variant) -> str:
+    def literal(value: object) -> str:
+        return (
+            str(value).lower() if isinstance(value, bool) else f"{value}f" if isinstance(value, float) else str(value)
+        )
+
+    operands = dict.fromkeys((*OPERANDS, *SCRATCH) if variant.bindings else (), "Absent")
+    for name, slot, dtype, access, is_grouped in variant.bindings:
+        is_streamed = name in OPERANDS and OPERANDS[name].role is Role.ELEMENTS
+        flags = f"{literal(is_streamed)}, {literal(is_grouped)}"
+        operands[name] = f"Operand<{slot}, {dtype}, Access::k{access.title()}, {flags}>"
+    types = [*((name.title().replace("_", ""), value) for name, value in operands.items()), *variant.types]
+    lines = [f"using {name} = {value};" for name, value in types]
+    return "\n".join(lines + [f"constexpr auto {name} = {literal(value)};" for name, value in variant.constants])

@@ -1,0 +1,1 @@
+"""Compiling plans and launching them, on addresses. It knows no kind of array."""

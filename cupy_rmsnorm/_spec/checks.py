@@ -1,0 +1,206 @@
+"""Checks a call's operands against each other, and works out its results. Sizes may be torch's symbolic integers."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from .dtypes import FLOATS, accumulator
+from .operands import OPERANDS, Role
+from .options import Options
+from .problem import Problem, axes_along_x
+from .strides import Spec, dense, dense_like, is_one
+
+# A sum of more squares than this could overflow even after rescaling.
+MAX_COLS = 2**32
+# Each unfoldable axis costs every operand a stride in the kernel's 4 KB of arguments.
+MAX_RANK = 24
+# Operands that mean nothing without another. Backward, which has rstd, is given no residual.
+_NEEDS = (("total", "residual"), ("x_scale", "residual"), ("cos", "sin"), ("sin", "cos"))
+
+
+def checked_problem(
+    options: Options, given: Mapping[str, Spec], results: Sequence[str], labels: Mapping[str, str]
+) -> Problem:
+    """A name in both `given` and `results` is an array that the caller wants written.
+
+    `labels` has the argument's name, for errors, wherever that is not the operand's.
+    """
+    if "dresidual" in results and "dx" in results and not options.dresidual_dtype:
+        # Without an x_scale they hold the same values, so in one dtype they are one array: dx.
+        like = given.get("branch") or given.get("dy") or given["x"]
+        options = options._replace(dx_dtype=options.dx_dtype or like.dtype)
+        if options.dx_dtype == given["x"].dtype and "x_scale" not in given:
+            results = [name for name in results if name != "dresidual"]
+    checker = _Checker(options, given, labels)
+    checker.check_combination()
+    for name, spec in given.items():
+        if name not in results:
+            checker.check_input(name, spec)
+    fresh = []
+    for name in results:
+        if name in given:
+            checker.check_output(name, given[name])
+        else:
+            fresh.append((name, checker.result(name)))
+    return Problem(options, checker.axes, checker.group_axes, (*given.items(), *fresh), len(given), tuple(results))
+
+
+class _Checker:
+    def __init__(self, options: Options, given: Mapping[str, Spec], labels: Mapping[str, str]) -> None:
+        self.options, self.given, self.labels = options, given, labels
+        self.shape = given["x"].shape
+        self.axes = self._reduced_axes()
+        self.group_axes: tuple[int, ...] = ()
+        self.row_shape = tuple(size for axis, size in enumerate(self.shape) if axis not in self.axes)
+        self.cols = math.prod(self.shape[axis] for axis in self.axes)
+        if isinstance(self.cols, int) and self.cols > MAX_COLS:
+            raise ValueError(f"{self.label('x')} has rows of {self.cols} elements; the limit is {MAX_COLS}")
+
+    def label(self, name: str) -> str:
+        return self.labels.get(name, name)
+
+    def _reduced_axes(self) -> tuple[int, ...]:
+        rank, axis = len(self.shape), self.options.axis
+        if rank > MAX_RANK:
+            raise ValueError(f"{self.label('x')} has {rank} axes; the limit is {MAX_RANK}")
+        if axis is None:
+            return tuple(range(rank))
+        shown = axis[0] if len(axis) == 1 else axis
+        if not all(-rank <= a < rank for a in axis):
+            raise ValueError(f"axis is {shown}, out of range for {self.label('x')} of shape {self.shape}")
+        axes = tuple(sorted({a % rank for a in axis}))
+        if len(axes) < len(axis):
+            raise ValueError(f"axis is {shown}, which names an axis twice")
+        return axes
+
+    def _need_shape(self, name: str, shape: tuple[int, ...], hint: str = "") -> None:
+        if self.given[name].shape != shape:
+            raise ValueError(
+                f"{self.label(name)} has shape {self.given[name].shape}; {self.label('x')} of shape {self.shape}, "
+                f"normalised over axes {self.axes}, needs {shape}{hint}"
+            )
+
+    def _need_dtype(self, name: str, allowed: Sequence[str], hint: str = "") -> None:
+        if self.given[name].dtype not in allowed:
+            needed = allowed[0] if len(allowed) == 1 else "one of " + ", ".join(allowed)
+            raise TypeError(f"{self.label(name)} has dtype {self.given[name].dtype}; it must be {needed}{hint}")
+
+    def check_input(self, name: str, spec: Spec) -> None:
+        role = OPERANDS[name].role
+        if role is Role.SCALAR:
+            self._need_dtype(name, ["float32"])
+            if math.prod(spec.shape) != 1:
+                raise ValueError(f"scale has shape {spec.shape}; it must have one element")
+        elif role is Role.STATISTIC:
+            # y's dtype does not say what the statistics were computed in.
+            wide = FLOATS[2:] if self.options.memory_efficient else [accumulator(self._normalised_dtype())]
+            self._need_dtype(name, wide)
+            self._need_shape(name, self.row_shape)
+        else:
+            self._need_dtype(name, FLOATS)
+            if role is Role.ELEMENTS:
+                self._need_shape(name, self.shape)
+            elif role is Role.TABLE:
+                self._check_table(name, spec)
+            else:
+                self._check_parameter(name, spec)
+
+    def _check_parameter(self, name: str, spec: Spec) -> None:
+        reduced = tuple(self.shape[axis] for axis in self.axes)
+        hint = ", or a higher rank that broadcasts against it and is whole along those axes"
+        if not len(self.axes) < len(spec.shape) <= len(self.shape):
+            return self._need_shape(name, reduced, hint)
+        sizes = (1,) * (len(self.shape) - len(spec.shape)) + spec.shape
+        varying = tuple(axis for axis, n in enumerate(sizes) if axis not in self.axes and not is_one(n))
+        if any(sizes[axis] != self.shape[axis] for axis in (*self.axes, *varying)):
+            return self._need_shape(name, reduced, hint)
+        self.group_axes = tuple(sorted({*self.group_axes, *varying}))
+
+    def _check_table(self, name: str, spec: Spec) -> None:
+        x = f"{self.label('x')} of shape {self.shape}"
+        if len(self.shape) - 1 not in self.axes:
+            raise ValueError(f"{x} is normalised over axes {self.axes}; to rotate the last axis, it must be among them")
+        pairs = zip(spec.shape[-2::-1], self.shape[-2::-1], strict=False)
+        if not 0 < len(spec.shape) <= len(self.shape) or not all(is_one(n) or n == size for n, size in pairs):
+            raise ValueError(f"{name} has shape {spec.shape}; but for its last axis, it must broadcast against {x}")
+        width, rotary_dim, most = spec.shape[-1], self.options.rotary_dim, self.shape[-1]
+        if rotary_dim is None and (width % 2 or not 0 < width <= most):
+            raise ValueError(
+                f"{name} has shape {spec.shape}, so rotary_dim is {width}; for {x} it must be even and from 2 to {most}"
+            )
+        if rotary_dim and rotary_dim > most:
+            raise ValueError(f"rotary_dim is {rotary_dim}; for {x} it must be at most {most}")
+        if rotary_dim and width != rotary_dim and 2 * width != rotary_dim:
+            raise ValueError(
+                f"{name} has shape {spec.shape}; its width must be rotary_dim, {rotary_dim}, or half of it"
+            )
+        if name == "sin" and (width,) != self.given["cos"].shape[-1:]:
+            raise ValueError(f"sin has shape {spec.shape} and cos {self.given['cos'].shape}; their widths must agree")
+
+    def check_combination(self) -> None:
+        block_size, given = self.options.block_size, self.given
+        for name, needed in _NEEDS:
+            if name in given and needed not in given and not (needed == "residual" and "rstd" in given):
+                raise ValueError(f"{self.label(name)} is given, but {self.label(needed)} is not")
+        # The kernels take at most one of these steps.
+        steps = [self.label(name) for name in ("gate", "cos", "gain" if "gain" in given else "shift") if name in given]
+        steps += ["post_activation"] * bool(self.options.post_activation)
+        if len(steps) > 1 or ("cos" in given and "residual" in given):
+            raise ValueError(f"{' and '.join([*steps, 'residual'][:2])} are both given; no call takes the two together")
+        if self.options.memory_efficient and (steps := steps + ["x_scale"] * ("x_scale" in given)):
+            raise ValueError(f"memory_efficient is True, but with {steps[0]} the input cannot be recovered from y")
+        if "scale" in given and self.options.power_of_two:
+            raise ValueError("power_of_two is True, but scale is given, and then no scales are computed")
+        if "scale" in self.given and block_size:
+            raise ValueError(f"block_size is {block_size}, but scale is given; pass only one of them")
+        if "scale" in self.given and "scale_out" in self.given:
+            raise ValueError("scale_out is given, but so is scale, and then no scales are computed")
+        if block_size and (len(self.axes) != 1 or self.cols % block_size):
+            raise ValueError(
+                f"block_size is {block_size}; it must divide a single reduced axis, and {self.label('x')} of shape "
+                f"{self.shape} is normalised over axes {self.axes}"
+            )
+
+    def check_output(self, name: str, spec: Spec) -> None:
+        needed = self.result(name)
+        self._need_shape(name, needed.shape)
+        if name == "y" and self.options.fp8:
+            self._need_dtype(name, [needed.dtype, "uint8"])
+        else:
+            option = next((source for source in OPERANDS[name].dtype if source in Options._fields), None)
+            self._need_dtype(name, [needed.dtype], f" ({option} chooses another)" if option else "")
+        reach = 1
+        for stride, size in sorted((abs(s), n) for n, s in zip(*spec[:2], strict=True) if n != 1):
+            if stride < reach and 0 not in spec.shape:
+                raise ValueError(f"{self.label(name)} has strides {spec.strides}, so its elements may share memory")
+            reach += stride * (size - 1)
+
+    def _dtype(self, name: str) -> str:
+        """Of a result."""
+        for source in OPERANDS[name].dtype:
+            if dtype := self.given[source].dtype if source in self.given else getattr(self.options, source, None):
+                return dtype
+        raise TypeError(f"{self.label(name)} is asked for, but {OPERANDS[name].dtype[-1]} is not given")
+
+    def _normalised_dtype(self) -> str:
+        return self._dtype("total") if "residual" in self.given else self.given["x"].dtype
+
+    def result(self, name: str) -> Spec:
+        operand = OPERANDS[name]
+        if operand.role is Role.STATISTIC:
+            return dense(self.row_shape, accumulator(self._normalised_dtype()))
+        if operand.role is Role.SCALES:
+            return self._scales()
+        dtype, like = self._dtype(name), self.given.get(operand.gradient_of or "x", self.given["x"])
+        if operand.role is Role.ELEMENTS:
+            return dense_like(like, dtype)
+        # The kernels write a parameter's gradient group by group.
+        axes = axes_along_x(name, len(like.shape), self.axes, len(self.shape))
+        return dense_like(dense(like.shape, dtype, sorted(range(len(axes)), key=lambda i: axes[i] in self.axes)), dtype)
+
+    def _scales(self) -> Spec:
+        block_size = self.options.block_size
+        shape = [1 if axis in self.axes else size for axis, size in enumerate(self.shape)]
+        if not block_size:
+            return dense(shape, "float32")
+        shape[self.axes[0]] = self.cols // block_size
+        return dense(shape, "float32", sorted(range(len(shape)), key=lambda axis: axis not in self.axes))

@@ -1,0 +1,146 @@
+"""Everything about a call that is not an array, and its checks."""
+
+import ast
+import functools
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+
+from .dtypes import FLOATS, FP8, dtype_name
+
+Rounding = Literal["once", "before_weight"]
+Activation = Literal["silu", "sigmoid"]
+PostActivation = Literal["silu"]
+Fp8Format = Literal["e4m3", "e5m2"]
+
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+class Options(NamedTuple):
+    """Exported programs store these by name and leave out the defaults, so neither may change."""
+
+    axis: tuple[int, ...] | None = (-1,)  # None: every axis
+    eps: float | None = None  # None: the machine epsilon of the sums
+    weight_offset: float = 0.0
+    rounding: Rounding = "once"
+    out_dtype: str | None = None
+    centered: bool = False
+    activation: Activation | None = None  # of the gate
+    gate_first: bool = False
+    residual_dtype: str | None = None  # of the total
+    fp8: Fp8Format | None = None
+    block_size: int | None = None
+    memory_efficient: bool = False  # backward is given y in place of x
+    dx_dtype: str | None = None
+    dresidual_dtype: str | None = None
+    post_activation: PostActivation | None = None
+    stepwise: bool = False  # round after each step, as eager code does
+    interleaved: bool = False
+    rotary_dim: int | None = None  # None: the tables' width
+    power_of_two: bool = False  # of the FP8 scales
+
+    @property
+    def gates_after(self) -> bool:
+        return self.activation is not None and not self.gate_first
+
+    @property
+    def fp8_dtype(self) -> str | None:
+        return self.fp8 and FP8[self.fp8]
+
+    @property
+    def text(self) -> str:
+        """What `from_text` reads, as in "{'eps': 1e-06}"."""
+        return repr({name: value for name, value in self._asdict().items() if value != self._field_defaults[name]})
+
+
+@functools.lru_cache(maxsize=1024)
+def from_text(text: str) -> Options:
+    given = ast.literal_eval(text)
+    if unknown := set(given) - set(Options._fields):
+        raise ValueError(f"options has {', '.join(sorted(unknown))}, which this version of cupy_rmsnorm does not know")
+    return checked_options(**given)
+
+
+def checked_options(**given: Any) -> Options:
+    """Options from a caller's values, each converted to its plain type or refused by name."""
+    # The cache tells 1 from 1.0 and True, but not inside a tuple.
+    if type(given.get("axis")) is not tuple or all(type(axis) is int for axis in given["axis"]):
+        try:
+            return _checked(**given)
+        except TypeError:  # an unhashable value, or a refusal that this raises again
+            pass
+    return _checked.__wrapped__(**given)
+
+
+def integers(name: str, value: Any) -> tuple[int, ...]:
+    """An int, or a sequence of them, as a tuple."""
+    items = value if isinstance(value, Sequence) or np.ndim(value) == 1 else (value,)
+    try:
+        if not any(isinstance(item, (bool, np.bool_)) for item in items):
+            return tuple(operator.index(item) for item in items)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} is {value!r}; it must be an int or a tuple of ints")
+
+
+def one_of(name: str, value: Any, allowed: Sequence[Any]) -> Any:
+    for candidate in allowed:
+        if isinstance(value, (str, numbers.Integral, np.bool_, type(None))) and value == candidate:
+            return candidate
+    raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
+
+
+def _real(name: str, value: Any, least: float) -> float:
+    if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; it must be a Python or NumPy number")
+    if not least <= float(value) <= _LARGEST_FLOAT32:
+        raise ValueError(f"{name} is {value!r}; it must be from {least:.2g} to {_LARGEST_FLOAT32:.2g}")
+    return float(value)
+
+
+def _rotary_dim(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; it must be an int")
+    if int(value) < 2 or value % 2:
+        raise ValueError(f"{name} is {value!r}; it must be even and positive")
+    return int(value)
+
+
+def _float_dtype(name: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    try:
+        if (found := dtype_name(value)) in FLOATS:
+            return found
+    except TypeError:
+        pass
+    raise TypeError(f"{name} is {value!r}; it must be one of {', '.join(FLOATS)}")
+
+
+DTYPE_OPTIONS = tuple(name for name in Options._fields if name.endswith("_dtype"))
+_FLAGS = [name for name, default in Options._field_defaults.items() if default is False]
+_CHECKS: dict[str, Any] = {
+    "axis": lambda name, value: None if value is None else integers(name, value),
+    "eps": functools.partial(_real, least=0.0),
+    "weight_offset": functools.partial(_real, least=-_LARGEST_FLOAT32),
+    "rounding": functools.partial(one_of, allowed=get_args(Rounding)),
+    "activation": functools.partial(one_of, allowed=get_args(Activation)),
+    "post_activation": functools.partial(one_of, allowed=(None, *get_args(PostActivation))),
+    "rotary_dim": _rotary_dim,
+    "fp8": functools.partial(one_of, allowed=get_args(Fp8Format)),
+    "block_size": functools.partial(one_of, allowed=(None, 64, 128)),
+    **dict.fromkeys(DTYPE_OPTIONS, _float_dtype),
+    **dict.fromkeys(_FLAGS, functools.partial(one_of, allowed=(False, True))),
+}
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _checked(**given: Any) -> Options:
+    return Options(**{name: _CHECKS[name](name, value) for name, value in given.items()})

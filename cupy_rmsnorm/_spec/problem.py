@@ -1,0 +1,104 @@
+"""A checked call's shapes, dtypes and options. Sizes may be torch's symbolic integers."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from .dtypes import accumulator
+from .operands import OPERANDS, Role, is_backward
+from .options import Options
+from .rounding import Roundings, roundings
+from .strides import Spec, is_one
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    options: Options
+    axes: tuple[int, ...]  # reduced, ascending
+    group_axes: tuple[int, ...]  # the other axes that a parameter varies along
+    operands: tuple[tuple[str, Spec], ...]  # the caller's arrays, then the results to allocate
+    given: int  # how many are the caller's
+    results: tuple[str, ...]
+
+    @functools.cached_property
+    def _specs(self) -> dict[str, Spec]:
+        return dict(self.operands)
+
+    def __getitem__(self, name: str) -> Spec:
+        return self._specs[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._specs
+
+    @property
+    def fresh(self) -> tuple[tuple[str, Spec], ...]:
+        return self.operands[self.given :]
+
+    @property
+    def backward(self) -> bool:
+        return is_backward(self.results)
+
+    @property
+    def from_output(self) -> bool:
+        """Whether the operand x holds y."""
+        return self.backward and self.options.memory_efficient
+
+    def dtype(self, name: str) -> str | None:
+        return self[name].dtype if name in self else None
+
+    @property
+    def normalised_dtype(self) -> str:
+        return self.dtype("total") or self["x"].dtype
+
+    @property
+    def out_dtype(self) -> str:
+        """y's dtype, before any quantisation."""
+        return self.dtype("dy") or self.options.out_dtype or self["x"].dtype
+
+    @property
+    def accumulator(self) -> str:
+        return self.dtype("rstd") or accumulator(self.normalised_dtype)
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.accumulator).eps) if self.options.eps is None else self.options.eps
+
+    @property
+    def roundings(self) -> Roundings:
+        dtypes = {name: spec.dtype for name, spec in self.operands}
+        return roundings(self.options, dtypes, self.normalised_dtype, self.out_dtype)
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.options.rotary_dim or (self["cos"].shape[-1] if "cos" in self else 0)
+
+    def axes_of(self, name: str) -> Sequence[int | None]:
+        """For each of an operand's axes, x's that it lies along."""
+        return axes_along_x(name, len(self[name].shape), self.axes, len(self["x"].shape))
+
+    def is_grouped(self, name: str) -> bool:
+        """Whether a parameter, or its gradient, is there and differs from group to group."""
+        return name in self and any(not is_one(self.along_x(name).shape[axis]) for axis in self.group_axes)
+
+    def along_x(self, name: str) -> Spec:
+        """An operand with an axis for each of x's. Those of size 1 have stride 0."""
+        return _along_x(self[name], self.axes_of(name), len(self["x"].shape))
+
+
+def axes_along_x(name: str, rank: int, reduced: Sequence[int], x_rank: int) -> Sequence[int | None]:
+    role = OPERANDS[name].role
+    if role is Role.SCALAR:
+        return [None] * rank
+    if role is Role.STATISTIC:
+        return [axis for axis in range(x_rank) if axis not in reduced]
+    return reduced if role is Role.PARAMETER and rank == len(reduced) else range(x_rank - rank, x_rank)
+
+
+def _along_x(spec: Spec, axes: Sequence[int | None], x_rank: int) -> Spec:
+    shape, strides = [1] * x_rank, [0] * x_rank
+    for axis, size, stride in zip(axes, spec.shape, spec.strides, strict=True):
+        if axis is not None and not is_one(size):
+            shape[axis], strides[axis] = size, stride
+    return Spec(tuple(shape), tuple(strides), spec.dtype)

@@ -1,0 +1,119 @@
+"""Prepared calls on plain tensors, with torch's allocator and torch's current stream, and their one cache."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._runtime import devices
+from ..._runtime.call import Call, Geometry, Given, Signature
+from ..._spec.operands import OPERANDS, Role
+from ..._spec.problem import Problem
+from . import internals
+from .dense import LOW_ADDRESS, Run, dense_call
+from .formula import Formula
+from .request import LABELS, Request
+
+# A key says what is asked for. Its value has a guard and a Run for each set of dtypes, ranks and so on.
+prepared = devices.Cache()
+_MOST_GUARDS = 16
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    is_nvidia = tensor.is_cuda and torch.version.hip is None
+    return is_nvidia or (tensor.is_cpu and devices.has_kernels(devices.HOST))
+
+
+def compute(request: Request, key: Hashable = None) -> dict[str, Tensor]:
+    """The results, for plain tensors on any device. Nothing is recorded for autograd."""
+    options, tensors, results = request
+    if not has_kernels(tensors["x"]):
+        return _by_formula(request)
+    key = key or (options, results, *tensors)
+    run = next((run for guard, run in prepared.get(key, ()) if guard(*tensors.values())), None)
+    run = run or remember(key, request, kernel_call(request))
+    return dict(zip(results, run(*tensors.values()), strict=True))
+
+
+def remember(key: Hashable, request: Request, run: Run, *more: Any) -> Run:
+    """`run` will serve calls under this key whose tensors differ from these only in rows and strides."""
+    problem, sizes, strides = request.problem(), [], []
+    for name, tensor in request.tensors.items():
+        is_pinned = _is_pinned(problem, name)
+        pins = [is_pinned or (name == "x" and axis in problem.axes) for axis in range(tensor.ndim)]
+        sizes.append([size if pin else None for size, pin in zip(tensor.shape, pins, strict=True)])
+        strides.append([stride if is_pinned else None for stride in tensor.stride()])
+    guard = internals.guard_for([*request.tensors.values()], sizes, strides)
+    prepared.keep(key, [(guard, run, *more), *prepared.get(key, ())[: _MOST_GUARDS - 1]])
+    return run
+
+
+def share(key: Hashable, other_key: Hashable, *tensors: Tensor) -> None:
+    """Let the prepared call that serves these tensors under one key serve them under another."""
+    for entry in prepared.get(key, ()):
+        if entry[0](*tensors) and entry not in prepared.get(other_key, ()):
+            prepared.keep(other_key, [entry, *prepared.get(other_key, ())[: _MOST_GUARDS - 1]])
+
+
+def _is_pinned(problem: Problem, name: str) -> bool:
+    """Whether the guard holds its whole geometry."""
+    return OPERANDS[name].role is Role.PARAMETER and len(problem[name].shape) == len(problem.axes)
+
+
+def kernel_call(request: Request) -> Run:
+    """Its caller must have the tensors checked by a guard from `remember`."""
+    (options, tensors, results), problem, device = request, request.problem(), request.tensors["x"].device
+    request.check_memory()
+    names, fresh = tuple(tensors), tuple(name for name, _ in problem.fresh)
+    empty, stream = internals.empty_function(device), internals.stream_function(device)
+
+    def workspace(size: int) -> tuple[Tensor, int]:
+        tensor = empty((size,), (1,), torch.uint8)
+        return tensor, tensor.data_ptr()
+
+    signature = Signature(options, tuple(Given(name, problem[name].dtype) for name in names), results, LABELS)
+    index = device.index if device.type == "cuda" else devices.HOST
+    call = Call(signature, fresh, index, lambda dtype: getattr(torch, dtype), workspace)
+
+    written = [number for number, name in enumerate(names) if name in results]
+    returned = picker([*names, *fresh], results)
+
+    def run(*given: Tensor) -> tuple[Tensor, ...]:
+        geometry: Geometry = ()
+        addresses, operands = [], given
+        for tensor in given:
+            geometry += tensor.shape, tensor.stride()
+            addresses.append(tensor.data_ptr())
+        if min(addresses) < LOW_ADDRESS:
+            Request(options, dict(zip(names, given, strict=True)), ()).check_memory()
+        launch, *blanks = call.known.get(geometry) or call.size(geometry)
+        for blank in blanks:
+            operands += (result := empty(*blank),)
+            addresses.append(result.data_ptr())
+        call.for_addresses(launch, geometry, addresses)(addresses, stream())
+        for number in written:
+            if not given[number].is_inference():  # so that autograd notices if it had saved the old values
+                torch.autograd.graph.increment_version(given[number])
+        return returned(operands)
+
+    has_plain_weight = "weight" in problem and _is_pinned(problem, "weight")
+    return dense_call(problem, call, empty, stream, run) if has_plain_weight else run
+
+
+def picker(names: Sequence[Any], wanted: Sequence[Any]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """From a tuple that follows `names` to one that follows `wanted`."""
+    places = [names.index(name) for name in wanted]
+    return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
+
+
+def _by_formula(request: Request) -> dict[str, Tensor]:
+    options, tensors, results = request
+    targets = {**tensors, **request.allocate()}
+    request.check_memory()
+    with torch.no_grad():
+        inputs = {name: tensor for name, tensor in tensors.items() if name not in results}
+        found = Formula(options, inputs).results(results)
+        # An FP8 result may be held as uint8.
+        return {name: targets[name].copy_(found[name].view(targets[name].dtype)) for name in results}

@@ -1,0 +1,252 @@
+"""Running someone else's forward on a stand-in, and stopping it at the first thing that no norm of ours does.
+
+It sees each torch operator, each call into a library, and each attribute that is read or written. The module itself is
+never changed. The forward is told that its tensors are on a GPU, since only there would it be replaced.
+"""
+
+import collections
+import copy
+import functools
+import gc
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType, FunctionType, MethodType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .lengths import Length
+from .reads import CONTAINERS, Reads, is_library, is_plain_value
+
+_CASTS = "to type type_as float half bfloat16 double contiguous clone tensor ones ones_like new_ones"
+_VIEWS = "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as getitem"
+_PRODUCTS = "mul multiply div truediv true_divide pow square sqrt rsqrt reciprocal"
+# Each operator that a recipe can account for, and what it counts as if it may run only so often.
+_OPERATORS = {
+    **dict.fromkeys(f"{_CASTS} {_VIEWS} {_PRODUCTS}".split()),
+    **dict.fromkeys(("mean", "sum", "norm", "linalg_vector_norm", "rms_norm"), "reduction"),
+    **dict.fromkeys(("silu", "sigmoid"), "activation"),
+    **dict.fromkeys(("add", "addcmul"), "addition"),
+}
+_ABOUT_SHAPE = ("shape", "size", "numel", "ndim", "dim")
+_ABOUT_DTYPE = ("dtype", "is_floating_point", "is_complex", "itemsize", "element_size", "promote_types", "result_type")
+_GPU = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False, "is_meta": False, "get_device": 0}
+# Python functions that a forward may call. Torch's operators among them are seen when they run.
+_HARMLESS = re.compile(
+    r"torch(\.(nn|_tensor|functional|_VF|(cuda\.)?amp|overrides|_dynamo\.mutation_guard)\b.*)?|contextlib|functools|typing|abc"
+)
+_QUESTION = re.compile(r"_?(is|get|are)_")
+_FIXED_ANSWERS = ("is_tensor", "is_floating_point", "is_complex", "is_scripting")
+_EFFECTS = ("print", "open", "input", "next", "eval", "exec", "globals", "vars")
+
+
+class Unrecognised(BaseException):
+    """Says why a module is left alone. It passes through the forward's own `except Exception`."""
+
+
+class Observer(TorchFunctionMode):
+    """It gathers, over all its runs, `reads`, whether the shape was read, and the least size for each rank and axis."""
+
+    def __init__(self, module: torch.nn.Module, original: type, shape_of: Callable[[Tensor], tuple[int, ...]]) -> None:
+        super().__init__()
+        self.module, self.original, self.shape_of = module, original, shape_of
+        self.reads, self.reads_shape, self.reads_mode = Reads(), False, False
+        self.least_sizes: dict[tuple[int, int], int] = {}
+        self.called: set[str] = set()
+        self.reads.may_call(original.forward)  # type: ignore[attr-defined]
+        hooks = {"__getattribute__": lambda _, name: self._read(name), "__setattr__": lambda _, *a: self._write(*a)}
+        hooks["__getattr__"] = hooks["__getattribute__"]
+        self._stand_in: Any = object.__new__(type(original)(original.__name__, (original,), hooks))
+
+    def run(
+        self, inputs: Sequence[Tensor], free_axes: int, draw: Callable[[str], Tensor], attributes: dict[str, Any]
+    ) -> tuple[Any, collections.Counter[Any]]:
+        """The output, or None if the forward raised, and how often each kind of operator ran.
+
+        `draw` gives what stands for a tensor attribute, and `attributes` stand for others. The first `free_axes` sizes
+        of the inputs would differ in real calls.
+        """
+        self._draw, self._attributes, self._shape, self._free_axes = draw, attributes, inputs[0].shape, free_axes
+        self._counts: collections.Counter[Any] = collections.Counter()
+        self._copies: list[tuple[str, Any, Any]] = []
+        self._known, self._objection, self._is_inside = {id(t): t for t in inputs}, "", False
+        collects = gc.isenabled()
+        try:
+            gc.disable()  # the finalisers that a collection runs would count as the forward's calls
+            with self:
+                sys.setprofile(self._on_call)
+                output = self.original.forward(self._stand_in, *inputs)  # type: ignore[attr-defined]
+        except Exception:  # someone else's code, on inputs that it may not be meant for
+            output = None
+        finally:
+            sys.setprofile(None)
+            if collects:
+                gc.enable()
+        if isinstance(output, Tensor):
+            self._account_for([output])
+        for path, given, value in self._copies:
+            if len(given) != len(value) or given != value:
+                self._refuse(f"changes its attribute {path}")
+        if self._objection:
+            raise Unrecognised(self._objection)
+        return output, self._counts
+
+    def _refuse(self, what: str) -> NoReturn:
+        self._objection = f"its forward {what}"
+        raise Unrecognised(self._objection)
+
+    # ---- Attributes.
+
+    def _read(self, name: str, owner: Any = None, prefix: str = "") -> Any:
+        if name == "__class__" and owner is None:
+            return self.original
+        path, was_inside, self._is_inside = prefix + name, self._is_inside, True
+        try:
+            if path in self._attributes:
+                self.reads_mode |= path == "training"
+                return self._attributes[path]
+            return self._standing_for(path, getattr(self.module if owner is None else owner, name))
+        except AttributeError:
+            if prefix:
+                self._refuse(f"looks for {path}")
+            self.reads.absent.add(path)
+            raise
+        finally:
+            self._is_inside = was_inside
+
+    def _standing_for(self, path: str, value: Any) -> Any:
+        if isinstance(value, Tensor) and "." not in path:
+            self.reads.tensors[path] = self.shape_of(value)
+            tensor = self._draw(path)
+            return self._known.setdefault(id(tensor), tensor)
+        if isinstance(value, MethodType) and value.__self__ is self.module:
+            self.reads.note(f"{path}.__func__", value.__func__)
+            self.reads.may_call(value)
+            return MethodType(value.__func__, self._stand_in)
+        if isinstance(value, (Tensor, torch.nn.Module, MethodType, functools.partial)) or path.startswith("__dict"):
+            self._refuse(f"uses {path}, which the kernels have no place for")
+        if isinstance(value, CONTAINERS):
+            self.reads.note(path, value)
+            self._copies.append((path, given := copy.copy(value), value))
+            return given
+        if is_plain_value(value) or isinstance(value, (FunctionType, type)) or inspect.isbuiltin(value):
+            self.reads.note(path, value)
+            self.reads.may_call(value)
+            return value
+        # Of any other object, such as a configuration, only attributes can be watched.
+        self.reads.note(f"{path}.__class__", type(value))
+        refusals = dict.fromkeys(
+            ("__bool__", "__eq__", "__call__", "__setattr__"), lambda *_: self._refuse(f"uses {path}")
+        )
+        return type("Watched", (), refusals | {"__getattr__": lambda _, name: self._read(name, value, f"{path}.")})()
+
+    def _write(self, name: str, value: Any) -> None:
+        self._refuse(f"sets its attribute {name}")
+
+    # ---- Calls.
+
+    def _on_call(self, frame: FrameType, event: str, callee: Any) -> None:
+        if self._is_inside or event not in ("call", "c_call"):
+            return
+        home = frame.f_globals.get("__name__") or ""
+        if event == "c_call" and not is_library(home):
+            is_builtin_method = isinstance(callee.__self__, (*CONTAINERS, tuple, str, int, float))
+            owner = "builtins" if is_builtin_method else callee.__module__ or type(callee.__self__).__module__
+            is_harmless = owner.partition(".")[0] in ("torch", "builtins", "math", "_operator")
+            self._judge_call(owner, callee.__name__, is_harmless and callee.__name__ not in _EFFECTS, callee)
+        elif event == "call" and not is_library(home):
+            self.reads.scan(frame.f_code, frame.f_globals)
+        elif event == "call" and frame.f_back and not is_library(frame.f_back.f_globals.get("__name__")):
+            # Torch's collectives come in a wrapper, which holds the function that has their name.
+            name = getattr(frame.f_locals.get("func"), "__name__", frame.f_code.co_name)
+            self._judge_call(home, name, bool(_HARMLESS.fullmatch(home)) or home.startswith(__package__))
+
+    def _judge_call(self, home: str, name: str, is_harmless: bool, callee: Any = None) -> None:
+        if name in _FIXED_ANSWERS or isinstance(getattr(callee, "__self__", None), Tensor):
+            return
+        if _QUESTION.match(name):  # the run goes on, since what follows may be a better reason
+            self._objection = f"its forward asks {home}.{name}, whose answer can change"
+        elif not is_harmless:
+            self._refuse(f"runs a collective, {name}" if "distributed" in home else f"calls {home}.{name}")
+
+    # ---- Operators.
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_inside:
+            return function(*args, **(kwargs or {}))
+        self._is_inside = True
+        try:
+            name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+            return self._operator(name, function, args, kwargs or {})
+        finally:
+            self._is_inside = False
+
+    def _operator(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name in _GPU and isinstance(args[0], Tensor):
+            return _GPU[name]
+        if name in _ABOUT_DTYPE or name == "device":
+            return function(*args, **kwargs)
+        if name in _ABOUT_SHAPE:
+            return self._about_shape(name, function(*args, **kwargs), *args, *kwargs.values())
+        name = re.sub(r"^__[ri]?(add|mul|div|truediv|pow)__$", r"\1", name).strip("_")
+        indices = args[1] if name == "getitem" and isinstance(args[1], tuple) else args[1:2] * (name == "getitem")
+        if name not in _OPERATORS or not all(i is None or i is ... or i == slice(None) for i in indices):
+            self._refuse(f"runs {'indexing' if indices else name}, which the kernels do not")
+        if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+            self._refuse("turns autocast on")
+        self._account_for([*args, *kwargs.values()])
+        self._counts[_OPERATORS[name]] += 1
+        self._counts["addition"] += name == "rms_norm"  # of eps
+        self.called.add(name)
+        result = function(*map(_on_cpu, args), **{key: _on_cpu(value) for key, value in kwargs.items()})
+        if not isinstance(result, Tensor):
+            self._refuse(f"branches on {name}")
+        if name == "squeeze" and (len(args) + len(kwargs) == 1 or result.ndim == args[0].ndim):
+            self._note_least(range(self._free_axes), 2)  # it would drop an axis of another input
+        self._known[id(result)] = result
+        return result
+
+    def _account_for(self, values: Sequence[Any]) -> None:
+        if any(isinstance(value, Tensor) and id(value) not in self._known for value in values):
+            self._refuse("uses a tensor that is neither its input nor its own")
+
+    def _about_shape(self, name: str, answer: Any, tensor: Tensor, axis: int | None = None) -> Any:
+        self.reads_shape = True
+        if name in ("ndim", "dim"):
+            return answer
+        # A probe's free sizes differ from each other and from the weight's, so a value says where it came from.
+        free = {size: frozenset([at]) for at, size in enumerate(self._shape[: self._free_axes])}
+        is_fixed = functools.partial(_divides, self._shape[self._free_axes :].numel())
+        lengths = [
+            n if n not in free and is_fixed(n) else Length.of(n, free.get(n), self._compared) for n in tensor.shape
+        ]
+        if name == "numel":
+            varies = any(isinstance(n, Length) for n in lengths)
+            return Length.of(answer, frozenset(range(self._free_axes)), self._compared) if varies else answer
+        return torch.Size(lengths) if axis is None else lengths[axis]
+
+    def _compared(self, axes: frozenset[int] | None, other: Any) -> None:
+        """Inputs that are empty, or one token long, can be sent to the module's own forward. Other lengths cannot."""
+        if self._is_inside:
+            return
+        if not axes or type(other) is not int or other > 1:
+            self._refuse("branches on the size of its input")
+        self._note_least(axes, other + 1)
+
+    def _note_least(self, axes: Iterable[int], least: int) -> None:
+        for axis in axes:
+            key = len(self._shape), axis
+            self.least_sizes[key] = max(self.least_sizes.get(key, 0), least)
+
+
+def _divides(whole: int, part: int) -> bool:
+    return whole % part == 0
+
+
+def _on_cpu(value: Any) -> Any:
+    is_device = isinstance(value, torch.device) or (isinstance(value, str) and value.startswith("cuda"))
+    return torch.device("cpu") if is_device else value

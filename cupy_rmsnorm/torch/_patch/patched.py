@@ -1,0 +1,142 @@
+"""The class that a patched module takes, and its forward."""
+
+import functools
+import logging
+import types
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+
+from .._dispatch.internals import guards_suffice, own_parameters
+from .._dispatch.kernels import has_kernels, prepared, share
+from .verdict import Verdict, judge, refusal
+
+# The first is pickled: a dict of patch's options. Version 0.1 kept its whole recipe there; the rest is ignored.
+OPTIONS, _STATE, _PROBES = "_cupy_rmsnorm", "_cupy_rmsnorm_state", "_cupy_rmsnorm_probes"
+ATTRIBUTES = (OPTIONS, _STATE, _PROBES)
+_MOST_PROBES = 16
+
+
+class _State(NamedTuple):
+    verdict: Verdict
+    memory_efficient: bool
+
+
+class Patched(torch.nn.Module):
+    """Goes in front of a norm's own class, in a subclass of the same name: initialisers match on that."""
+
+    _unpatched_class: type
+    _cupy_rmsnorm_state: _State | None = None
+
+    def extra_repr(self) -> str:
+        is_served = self._cupy_rmsnorm_state is not None and self._cupy_rmsnorm_state.verdict.recipe is not None
+        return ", ".join(filter(None, [super().extra_repr(), "patched by cupy_rmsnorm" * is_served]))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        state = {name: value for name, value in self.__getstate__().items() if name not in (_STATE, _PROBES)}
+        return _blank, (self._unpatched_class,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if OPTIONS in state:
+            adopt(self, judge(self, self._unpatched_class, at_rest=True)[0], state[OPTIONS]["memory_efficient"])
+
+
+def adopt(module: Any, verdict: Verdict, memory_efficient: bool) -> _State:
+    state = _State(verdict, memory_efficient)
+    vars(module).update({OPTIONS: {"memory_efficient": memory_efficient}, _STATE: state})
+    return state
+
+
+@functools.cache
+def patched_class(original: Any) -> type:
+    call, own = _call, original.forward
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return call(self, original, args, kwargs)
+
+    # To TorchScript, which compiles the source that `wraps` points to, it must have that source's globals too.
+    names = getattr(own, "__globals__", {})
+    wrapper = functools.wraps(own)(types.FunctionType(forward.__code__, names, closure=forward.__closure__))
+    members = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_unpatched_class": original}
+    members["__jit_ignored_attributes__"] = [*getattr(original, "__jit_ignored_attributes__", ()), *ATTRIBUTES]
+    return type(original)(original.__name__, (Patched, original), members | {"forward": wrapper})  # type: ignore[no-any-return]
+
+
+def _blank(original: type) -> Any:
+    """Pickles of patched modules name this function."""
+    return object.__new__(patched_class(original))
+
+
+_blank.__module__ = __package__
+
+
+def _call(module: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Hooks may keep this forward after `unpatch`, and then the module has no state.
+    state = getattr(module, _STATE, None)
+    if state is not None and guards_suffice() and len(args) == 1 and not kwargs:
+        verdict = state[0]
+        known = prepared.get((state, is_grad_enabled(), torch.is_autocast_enabled()))
+        if known and verdict.forward is original.forward and verdict.watch.settings_hold(module):
+            x, weight = args[0], own_parameters(module).get(verdict.recipe.weight)
+            for guard, run in known if type(x) is Tensor and not x.is_nested else ():
+                if guard(x, weight):
+                    return run(x, weight)[0]
+    y = None if state is None else _on_kernels(module, original, state, args, kwargs)
+    return original.forward(module, *args, **kwargs) if y is None else y
+
+
+def _on_kernels(module: Any, original: Any, state: _State, args: tuple[Any, ...], kwargs: Any) -> Tensor | None:
+    """None for a call that the module's own forward must answer, or refuse."""
+    given = [*args, *kwargs.values()]
+    if not given or not all(each is None or _is_served(each) for each in given):
+        return None
+    if (tensors := _tensors(module, original, state.verdict)) is None:
+        if is_dynamo_compiling():
+            return None
+        state = _judged_again(module, original, state)
+        tensors = _tensors(module, original, state.verdict)
+    recipe, by_keyword = state.verdict.recipe, state.verdict.arguments[len(args) :]
+    if recipe is None or tensors is None or len(args) > len(state.verdict.arguments):
+        return None
+    x, gate = [*args, *[kwargs.get(name) for name in by_keyword], None][:2]
+    weight, bias = tensors.get(recipe.weight), tensors.get(recipe.bias)
+    if x is None or any(name not in by_keyword for name in kwargs) or not recipe.serves(x, gate, weight, bias):
+        return None
+    norm = recipe.norm(x, gate, weight, state.memory_efficient)
+    y = recipe.apply(norm, x, gate, weight, bias)
+    if guards_suffice() and recipe.is_usual and own_parameters(module).get(recipe.weight) is weight:
+        share((norm, is_grad_enabled()), (state, is_grad_enabled(), torch.is_autocast_enabled()), x, weight)
+    return y
+
+
+def _is_served(x: Any) -> bool:
+    if not isinstance(x, Tensor) or not has_kernels(x):
+        return False
+    return x.layout == torch.jagged or (x.layout == torch.strided and not x.is_nested)
+
+
+def _tensors(module: Any, original: Any, verdict: Verdict) -> dict[Any, Tensor] | None:
+    """Those that the forward reads, or None if anything that the verdict rests on has changed."""
+    watch = verdict.watch
+    holds = watch.settings_hold_traced(module) if is_dynamo_compiling() else watch.settings_hold(module)
+    if not holds or verdict.forward is not original.forward:
+        return None
+    tensors = {}
+    for name, shape in watch.tensors:
+        tensors[name] = tensor = getattr(module, name, None)
+        if not isinstance(tensor, Tensor) or tuple(tensor.shape) != shape:
+            return None
+    return tensors  # type: ignore[return-value]
+
+
+def _judged_again(module: Any, original: Any, state: _State) -> _State:
+    verdict, took_a_probe = judge(module, original, at_rest=False)
+    vars(module)[_PROBES] = probes = vars(module).get(_PROBES, 0) + took_a_probe
+    if probes > _MOST_PROBES:
+        verdict = refusal(original, "what its forward reads keeps changing")
+    if verdict.recipe is None and state.verdict.recipe is not None:
+        logging.getLogger("cupy_rmsnorm").warning("%s now runs its own forward: %s", original.__name__, verdict.reason)
+    return adopt(module, verdict, state.memory_efficient)

@@ -1,0 +1,228 @@
+"""Recognising a norm by what it computes: its own forward runs on probes, against each candidate recipe."""
+
+import collections
+import dataclasses
+import inspect
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._spec.options import from_text
+from .._dispatch.formula import Formula
+from .._dispatch.internals import autocast_widens_rms_norm
+from .._dispatch.norm import Norm
+from .observe import Observer, Unrecognised
+from .recipe import Recipe
+
+_F64, _F32, _BF16, _F16 = torch.float64, torch.float32, torch.bfloat16, torch.float16
+# Of the input and the parameters. Unless the forward refuses them, these must be explained.
+_USUAL_DTYPES = ((_F32, _F32), (_BF16, _BF16), (_BF16, _F32), (_F32, _BF16), (_F16, _F16))
+# Distinct primes, so that an axis is known by its size.
+_ROWS = ((), (11,), (3, 7), (3, 5, 7), (3, 5, 2, 7))
+_ANY_WIDTH = (96,)
+_MOST_ELEMENTS = 1 << 20
+
+
+class _Trial(NamedTuple):
+    x: Tensor
+    gate: Tensor | None
+    parameters: dict[str, Tensor]
+    attributes: dict[str, Any]
+    output: Any  # None if the forward raised, or wrote into its arguments
+    counts: collections.Counter[Any]
+
+
+def _by_formula(norm: Norm, x: Tensor, weight: Any, bias: Any, gate: Any = None) -> list[Tensor]:
+    given = {name: t for name, t in {"x": x, "weight": weight, "bias": bias, "gate": gate}.items() if t is not None}
+    return [Formula(from_text(norm.options), given).forward(("y",))["y"]]
+
+
+def _agree(found: Any, wanted: Tensor, tolerance: float = 1e-5) -> bool:
+    """Nearly every element agrees to the precision of the sums; a few may round the other way."""
+    if not isinstance(found, Tensor) or found.shape != wanted.shape or found.dtype != wanted.dtype:
+        return False
+    tolerance *= 1e-7 if wanted.dtype == _F64 else 1
+    found, wanted = found.detach().double(), wanted.detach().double()
+    error = (found - wanted).abs() / (wanted.abs() + 0.1 * wanted.abs().mean(-1, keepdim=True) + 1e-30)
+    return bool((error > tolerance).double().mean() < 0.01 and error.max() < 0.1)
+
+
+class Prober:
+    """`shapes` are those of the module's tensors, and `declared` is its normalized_shape."""
+
+    def __init__(
+        self, observer: Observer, shapes: dict[str, tuple[int, ...]], declared: tuple[int, ...] | None
+    ) -> None:
+        self.observer, self.reads, self.declared = observer, observer.reads, declared
+        self.signature = list(inspect.signature(observer.original.forward).parameters.values())[1:]  # type: ignore[attr-defined]
+        self.random = torch.Generator().manual_seed(0)
+        self.shape = self._shape_from(shapes)
+        self.is_rms_norm = False  # in float32, on one probe
+
+    def _shape_from(self, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+        shape = self.declared or max((shape for shape in shapes.values() if len(shape) == 1), default=_ANY_WIDTH)
+        return shape if 2 <= math.prod(shape) <= _MOST_ELEMENTS else _ANY_WIDTH
+
+    def trial(
+        self, rows: tuple[int, ...], dtypes: Any = (_F32, _F32, _F32), shape: Any = None, **attributes: Any
+    ) -> _Trial:
+        """`dtypes` are the input's, the gate's or None, and the parameters'."""
+        parameters: dict[str, Tensor] = {}
+
+        def random(*sizes: int) -> Tensor:
+            return torch.randn(sizes, generator=self.random, dtype=_F32, device="cpu")
+
+        def draw(name: str) -> Tensor:
+            if (own := self.reads.tensors[name]) != self.shape and not (len(own) == 1 and own[0] <= _MOST_ELEMENTS):
+                raise Unrecognised(f"its forward uses the tensor {name}, which is no weight or bias")
+            if name not in parameters:
+                parameters[name] = random(*own).to(dtypes[2] or _F32).requires_grad_()
+                copies.append((parameters[name], parameters[name].detach().clone()))
+            return parameters[name]
+
+        # A mean shows centring, small rows show eps, and large ones show clamps.
+        sizes = torch.logspace(3, -2 if _F16 in dtypes else -7, math.prod(rows), dtype=_F32, device="cpu")
+        shape = shape or self.shape
+        x = ((random(*rows, *shape) + 0.5) * sizes.view(*rows, *[1] * len(shape))).to(dtypes[0]).requires_grad_()
+        has_gate = len(self.signature) == 2 and dtypes[1]
+        gate = (2 * random(*rows, *shape)).to(dtypes[1]).requires_grad_() if has_gate else None
+        copies = [(tensor.clone(), tensor) for tensor in (x, gate) if tensor is not None]
+        free_axes = len(rows) + (not (self.reads.tensors or self.declared or self.shape != _ANY_WIDTH))
+        attributes = {"training": True} | attributes
+        output, counts = self.observer.run([given for given, _ in copies], free_axes, draw, attributes)
+        is_unchanged = all(torch.equal(given, kept) for given, kept in copies)
+        return _Trial(x, gate, parameters, attributes, output if is_unchanged else None, counts)
+
+    def predict(self, recipe: Recipe, trial: _Trial) -> Tensor:
+        weight, bias = (trial.parameters.get(name or "") for name in (recipe.weight, recipe.bias))
+        return recipe.apply(
+            recipe.norm(trial.x, trial.gate, weight, False), trial.x, trial.gate, weight, bias, _by_formula
+        )
+
+    def explains(self, recipe: Recipe, trial: _Trial) -> bool:
+        if trial.output is None or trial.parameters.keys() != {recipe.weight, recipe.bias} - {None}:
+            return False
+        return _agree(trial.output, self.predict(recipe, trial)) and not self.surplus(recipe, trial)
+
+    def surplus(self, recipe: Recipe, trial: _Trial) -> str | None:
+        """A kind of operator that ran more often than the recipe accounts for."""
+        additions = 1 + bool(recipe.weight_offset) + bool(recipe.bias)
+        allowed = {"reduction": 1, "activation": trial.gate is not None, "addition": additions}
+        return next((kind for kind, count in allowed.items() if trial.counts[kind] > count), None)
+
+    def explains_gradients(self, recipe: Recipe, trial: _Trial) -> bool:
+        if not trial.output.requires_grad:
+            return False
+        leaves = [t for t in (trial.x, trial.gate, *trial.parameters.values()) if t is not None]
+        dy = torch.randn(trial.output.shape, generator=self.random, dtype=_F32, device="cpu")
+        found = torch.autograd.grad(trial.output, leaves, dy, allow_unused=True)
+        wanted = torch.autograd.grad(self.predict(recipe, trial), leaves, dy)
+        return all(_agree(a, b, 1e-2) for a, b in zip(found, wanted, strict=True))
+
+    def structures(self) -> Iterator[Recipe]:
+        """Candidates that differ in float32, made of what the forward read."""
+        values = [*self.reads.attributes.values(), *(value for *_, value in self.reads.outside), *self.reads.constants]
+        epsilons = [*dict.fromkeys(float(v) for v in values if isinstance(v, float) and 0 <= v < 1), None, 0.0]
+        names = [name for name, shape in self.reads.tensors.items() if shape == self.shape]
+        parameters = [*itertools.permutations([*names, None], 2), (None, None)]
+        width = self.shape[-1]
+        divisors = [n for n in values if type(n) is int and 1 < n < width and width % n == 0]
+        group_sizes = [None, *dict.fromkeys(size for n in divisors for size in (n, width // n))]
+        gates = itertools.product(("silu", "sigmoid"), (False, True)) if len(self.signature) == 2 else [(None, False)]
+        for (weight, bias), eps, size, gating in itertools.product(parameters, epsilons, group_sizes, gates):
+            for offset in (0.0, 1.0) if weight else (0.0,):
+                yield Recipe(weight, bias, eps, self.shape, size, offset, *gating)
+
+    def recipe(self) -> Recipe:
+        if not 1 <= len(self.signature) <= 2 or any(p.kind is not p.POSITIONAL_OR_KEYWORD for p in self.signature):
+            raise Unrecognised("its forward takes more than an input and a gate")
+        first = self.trial(_ROWS[2])
+        if self.reads.tensors and self.shape != (shape := self._shape_from(self.reads.tensors)):
+            self.shape, first = shape, self.trial(_ROWS[2], shape=shape)
+        if first.output is None:
+            raise Unrecognised("its forward refuses a probe of shape (batch, tokens, width), or writes into it")
+        recipe = self._structure(first)
+        self.is_rms_norm = True
+        modes = (True, False) if self.observer.reads_mode else (True,)
+        for trial in (self.trial(_ROWS[2], training=mode) for mode in modes):
+            if not self.explains(recipe, trial):
+                raise Unrecognised("what it computes depends on its mode")
+            if not self.explains_gradients(recipe, trial):
+                raise Unrecognised("its gradients are not an RMSNorm's")
+        with torch.no_grad():
+            return self._with_its_calls(self._with_rounding(recipe))
+
+    def _structure(self, trial: _Trial) -> Recipe:
+        with torch.no_grad():
+            recipe = next((each for each in self.structures() if _agree(trial.output, self.predict(each, trial))), None)
+        for name, shape in self.reads.tensors.items():
+            if name not in (recipe.weight, recipe.bias) if recipe else shape != self.shape:
+                raise Unrecognised(f"its forward uses the tensor {name}, which is no weight or bias")
+        if recipe is None:
+            raise Unrecognised("it does not compute an RMSNorm over the last axis")
+        if kind := self.surplus(recipe, trial):
+            raise Unrecognised(f"its forward runs one {kind} more than an RMSNorm does")
+        return recipe
+
+    def _exact_eps(self, recipe: Recipe) -> tuple[Recipe, dict[str, float]]:
+        """Torch 2.6 rounds eps to 16 bits. That is not held against it: the trials then use one that is exact."""
+        if "rms_norm" in self.observer.called and recipe.eps and self.reads.attributes.get("eps") == recipe.eps:
+            return dataclasses.replace(recipe, eps=2.0**-16), {"eps": 2.0**-16}
+        return recipe, {}
+
+    def _with_rounding(self, recipe: Recipe) -> Recipe:
+        exact, attributes = self._exact_eps(recipe)
+        rows = (3, max(7, 1024 // math.prod(self.shape)) | 1)
+        trials = [self.trial(rows, (x, x, parameters), **attributes) for x, parameters in _USUAL_DTYPES]
+        for rounding, output, offset_is_rounded in itertools.product(
+            ("once", "before_weight"), ("input", "promoted", "narrow weight"), (False, True)[: 1 + bool(recipe.weight)]
+        ):
+            choice: Any = {"rounding": rounding, "output": output, "offset_is_rounded": offset_is_rounded}
+            if all(t.output is None or self.explains(dataclasses.replace(exact, **choice), t) for t in trials):
+                return dataclasses.replace(recipe, **choice)
+        raise Unrecognised("it is an RMSNorm in float32, but rounds in a way that the kernels do not")
+
+    def _with_its_calls(self, recipe: Recipe) -> Recipe:
+        """Only a probe that ran and agreed lets such a call through."""
+        exact, attributes = self._exact_eps(recipe)
+
+        def agrees(rows: tuple[int, ...], dtypes: Any, shape: Any = None) -> bool:
+            tried = dataclasses.replace(exact, shape=shape) if shape else exact
+            return self.explains(tried, self.trial(rows, dtypes, shape, **attributes)) and not (
+                self.observer.reads_mode
+                and not self.explains(tried, self.trial(rows, dtypes, shape, training=False, **attributes))
+            )
+
+        has_parameters, is_gated = bool(recipe.weight or recipe.bias), len(self.signature) == 2
+        may_lack_gate = not is_gated or self.signature[1].default is None
+        every = [
+            each
+            for kinds in ((_F32, _BF16, _F16), (_F64,))
+            for each in itertools.product(
+                kinds, [*kinds * is_gated, *[None] * may_lack_gate], kinds if has_parameters else [None]
+            )
+        ]
+        dtypes = [each for each in every if agrees(_ROWS[2], each)]
+        if every[0] not in dtypes:
+            raise Unrecognised("what it computes depends on its mode")
+        # A forward that never looks at the shape cannot treat dtypes differently at another rank.
+        ranks = [
+            len(rows) + len(self.shape)
+            for rows in _ROWS
+            if agrees(rows, dtypes[0]) and all(agrees(rows, each) for each in dtypes[1:] * self.observer.reads_shape)
+        ]
+        is_any_width = not (has_parameters or self.declared or recipe.group_size) and agrees(
+            _ROWS[2], dtypes[0], (250,)
+        )
+        return dataclasses.replace(
+            recipe,
+            shape=None if is_any_width else recipe.shape,
+            dtypes=tuple(dtypes),
+            ranks=tuple(ranks),
+            least_sizes=tuple((*key, least) for key, least in self.observer.least_sizes.items()),
+            widens_under_autocast="rms_norm" in self.observer.called and autocast_widens_rms_norm(),
+        )

@@ -1,0 +1,65 @@
+// y = xhat * weight + bias, and the row's statistics, in one pass: the row is read once and stays
+// in registers. A block, or a cluster, takes RowTile::kRows rows.
+#include "norm/forward_row.cuh"
+
+static_assert(RowTile::kTeams == 1 || RowTile::kWarps * RowTile::kCluster == 1, "see mean_from");
+
+KERNEL(fused_forward, RowTile::kThreads, kBlocksPerSm) {
+  const RowTile tile(args);
+  const Row row = Row(args, tile.row_in(block_index() / RowTile::kCluster)).within_grid<RowTile>();
+  SpanReducer<RowTile, 1> reduce(tile);
+  let_next_kernel_start();
+  if (int(block_index()) < kEarlyBlocks) ForwardInput<RowTile>::prefetch(args, tile, row);
+  wait_for_previous_kernel();
+
+  ForwardInput<RowTile> input(args, tile, row);
+  Parameters<RowTile> parameters;
+  parameters.load(args, tile, row);
+  input.load_rotation(args, row);
+  if constexpr (kLooksAhead) {  // for the block that will take this one's place
+    const Index deal = (block_index() + kSmCount * kBlocksPerSm) / RowTile::kCluster;
+    ForwardInput<RowTile>::prefetch(args, tile, Row(args, tile.row_in(deal)));
+  }
+  const float given_scale = row.read<Scale>(args);
+  input.combine(args, row);
+
+  const auto row_sum = [&](auto part) {
+    Vector<Acc, 1> parts[RowTile::kVectors];
+    UNROLL for (int k = 0; k < RowTile::kVectors; k++) parts[k] = part(k);
+    const Acc sum = reduce(parts).at[0];
+    input.stay_packed(args);
+    return sum;
+  };
+  Statistics statistics{};
+  const auto find_rstd = [&] {
+    statistics.rstd = rstd_from(args, statistics.missed, [&](auto scale) {
+      return row_sum([&](int k) { return input.sum_of_squares(k, statistics.mean, scale); });
+    });
+  };
+  if constexpr (kCentered)
+    statistics.mean = mean_from(args, [&](Acc scale) { return row_sum([&](int k) { return input.sum(k, scale); }); });
+  find_rstd();
+  if (kCentered && warp_any(statistics.is_far())) {
+    const Acc rest = mean_from(args, [&](Acc scale) {
+      return row_sum([&](int k) { return input.sum_about(k, statistics.mean, scale); });
+    });
+    if (statistics.is_far()) statistics.refine(rest);
+    find_rstd();
+  }
+
+  const auto y_at = [&](int k) { return input.y(args, parameters, statistics, k); };
+  if constexpr (kFp8Largest > 0) {
+    Quantizer<RowTile> quantizer(args, tile, row, y_at);
+    constexpr bool kScalesRow = ScaleOut::kPresent && kScaleBlock == 0;
+    const float scale = kScalesRow ? fp8_scale(quantizer.largest_in_span(reduce)) : given_scale;
+    quantizer.store(args, row, scale);
+    if (kScalesRow && tile.leads()) row.write<ScaleOut>(args, scale);
+  } else {
+    UNROLL for (int k = 0; k < RowTile::kVectors; k++)
+      if (!tile.is_idle(k)) store<Y>(args, tile, row, k, y_at(k));
+  }
+  if (tile.leads()) {
+    row.write<Rstd>(args, statistics.rstd);
+    row.write<Mean>(args, statistics.mean);
+  }
+}

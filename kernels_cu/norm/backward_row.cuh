@@ -1,0 +1,164 @@
+// One span of one row going backward, held in registers. dnorm is dy, taken back through whatever
+// follows the norm. With g = dnorm * weight:
+//   dx = rstd * (g - xhat * mean(g * xhat) - mean(g)), the last term only for a centred norm
+//   dweight = sum of dnorm * xhat, and dbias = sum of dnorm, down the rows
+#include "tile/column_sums.cuh"
+#include "norm/rotation.cuh"
+
+constexpr int kRowSums = 1 + kCentered;
+using GradientSums = Vector<Acc, kRowSums>;  // of g * xhat, and of g
+
+template <class T> struct ParameterGradients {
+  ColumnSums<Dweight, T> dweight;
+  ColumnSums<Dbias, T> dbias;
+  ColumnSums<Dgain, T> dgain;
+  ColumnSums<Dshift, T> dshift;
+  ColumnSums<DxScale, T> dx_scale;
+
+  template <class F> DEVICE void for_each_sum(F use) {
+    use(dweight);
+    use(dbias);
+    use(dgain);
+    use(dshift);
+    use(dx_scale);
+  }
+
+  // With kOwnsGroups, a gradient that has a row for each group is stored at the end of each. The others wait.
+  DEVICE void end_group(const Args& args, const T& tile, bool live, i64 group) {
+    for_each_sum([&](auto& sums) {
+      if (sums.kPerGroup) sums.store_own(args, tile, live, group);
+    });
+  }
+
+  DEVICE void store(const Args& args, const T& tile, i64 walker, i64 group) {
+    const i64 row = kOwnsGroups ? walker : walker * args.groups + group;
+    bool follows_another = false;
+    for_each_sum([&](auto& sums) {
+      if (!sums.kPresent || (kOwnsGroups && sums.kPerGroup)) return;
+      sums.store(args, tile, row, follows_another);
+      follows_another = true;
+    });
+  }
+};
+
+DEVICE Statistics read_statistics(const Args& args, const Row& row) {
+  return {row.read<Mean>(args), row.read<Rstd>(args)};
+}
+
+template <class T> class BackwardRow {
+ public:
+  using Values = typename T::Values;
+
+  Statistics statistics;
+
+  template <class F> DEVICE void for_each_fragment(F use) {
+    use(x);
+    use(dy);
+    use(gate);
+    use(dtotal);
+    use(branch);
+  }
+  DEVICE void load(const Args& args, const T& tile, const Row& row) {
+    for_each_fragment([&](auto& fragment) { fragment.load(args, tile, row); });
+  }
+  // Apart from load(), since a cache serves these: holding them a row ahead would waste registers.
+  DEVICE void load_rotation(const Args& args, const T& tile, const Row& row) {
+    if constexpr (kRotates) rotation.load(args, tile, row);
+    if constexpr (Rotation<T>::kReloads) load_partners(partner_dy, args, tile, row);
+  }
+  DEVICE void prefetch(const Args& args, const T& tile, const Row& row) {
+    for_each_fragment([&](auto& fragment) { fragment.prefetch(args, tile, row); });
+  }
+  DEVICE void stay_packed(const Args& args) {
+    for_each_fragment([&](auto& fragment) { fragment.stay_packed(args); });
+  }
+
+  // Follows the loads, and precedes all below. Where dnorm is much work, it is found once and held.
+  DEVICE void prepare(const Args& args, const T& tile, const Parameters<T>& parameters) {
+    UNROLL for (int k = 0; k < T::kVectors; k++) {
+      if constexpr (kRotates) {
+        held_dnorm[k] = rotation.backward(tile, k, [&](int j) { return dy.values(j); }, [&] { return partner_dy.values(k); });
+      } else if constexpr (kActivates) {
+        const Values norm = parameters.apply(args, k, padded_xhat(args, tile, parameters, k));
+        held_dnorm[k] = dy.values(k) * Gating<Values, kPostActivation>(norm).slope;
+      }
+    }
+  }
+
+  DEVICE GradientSums sums(const Args& args, const T& tile, const Parameters<T>& parameters, int k) const {
+    const Values g = parameters.scaled(args, k, dnorm(parameters, k)), normalised = padded_xhat(args, tile, parameters, k);
+    return GradientSums::each([&](int i) { return dot(g, i == 0 ? normalised : Values(1)); });
+  }
+
+  // Loads a row and its parameters, and sums over the span.
+  DEVICE GradientSums load_and_sum(const Args& args, const T& tile, const Row& row, Parameters<T>& parameters) {
+    load(args, tile, row);
+    statistics = read_statistics(args, row);
+    parameters.load(args, tile, row);
+    load_rotation(args, tile, row);
+    prepare(args, tile, parameters);
+    GradientSums parts[T::kVectors];
+    UNROLL for (int k = 0; k < T::kVectors; k++) parts[k] = sums(args, tile, parameters, k);
+    return SpanReducer<T, kRowSums>(tile)(parts);
+  }
+
+  DEVICE void add_to(ParameterGradients<T>& gradients, const Args& args, const Parameters<T>& parameters, int k) const {
+    if constexpr (Dy::kPresent) {
+      gradients.dweight.add_product(k, dnorm(parameters, k), round_to<XhatFormat>(xhat(args, parameters, k)));
+      gradients.dbias.add(k, dnorm(parameters, k));
+      gradients.dgain.add_product(k, dy.values(k), parameters.apply(args, k, xhat(args, parameters, k)));
+      gradients.dshift.add(k, dy.values(k));
+    }
+  }
+
+  // Stores vector k of dx, dresidual and dgate, given the sums over the whole row. Only now is dx_scale known.
+  DEVICE void store(const Args& args, const T& tile, const Row& row, const Parameters<T>& parameters,
+                    const GradientSums& sums, ParameterGradients<T>& gradients, int k) const {
+    const GradientSums means = sums * args.inverse_cols;
+    const Values normalised = xhat(args, parameters, k), g = parameters.scaled(args, k, dnorm(parameters, k));
+    Values dx = multiply_add(normalised, multiply(means.at[0], Acc(-1)), g);
+    dx = centred(dx, means.at[kRowSums - 1]);
+    if constexpr (!Dy::kPresent) dx = dtotal.values(k);
+    else if constexpr (Dtotal::kPresent) dx = multiply_add(dx, statistics.rstd, dtotal.values(k));
+    else dx = dx * statistics.rstd;
+
+    if constexpr (kGated) {
+      const Gating<Values> gating(gate.values(k));
+      const Values dactivation = kGateFirst ? dx * x.values(k) : dy.values(k) * parameters.apply(args, k, normalised);
+      ::store<Dgate>(args, tile, row, k, dactivation * gating.slope);
+      if constexpr (kGateFirst) dx = dx * gating.value;
+    }
+    gradients.dx_scale.add_product(k, dx, branch.values(k));
+    ::store<Dx>(args, tile, row, k, XScale::kPresent ? dx * parameters.x_scale.values(k) : dx);
+    ::store<Dresidual>(args, tile, row, k, dx);
+  }
+
+ private:
+  // With kFromOutput, the operand x holds y.
+  DEVICE Values xhat(const Args& args, const Parameters<T>& parameters, int k) const {
+    if constexpr (kFromOutput) return parameters.undo(args, k, x.values(k));
+    Values values = x.values(k);
+    if constexpr (kGateBefore) values = values * Gating<Values>(gate.values(k)).value;
+    return centred(values, statistics.mean) * statistics.rstd;
+  }
+
+  // Past the row's end xhat is -mean * rstd, which may overflow.
+  DEVICE Values padded_xhat(const Args& args, const T& tile, const Parameters<T>& parameters, int k) const {
+    if constexpr (kCentered) return tile.zero_padding(k, xhat(args, parameters, k));
+    else return xhat(args, parameters, k);
+  }
+
+  DEVICE Values dnorm(const Parameters<T>& parameters, int k) const {
+    if constexpr (kRotates || kActivates) return held_dnorm[k];
+    else if constexpr (kGateAfter) return dy.values(k) * Gating<Values>(gate.values(k)).value;
+    else return parameters.gained(k, dy.values(k));
+  }
+
+  Fragment<X, T> x;
+  Fragment<Dy, T> dy, partner_dy;
+  Fragment<Gate, T> gate;
+  Fragment<Dtotal, T> dtotal;
+  Fragment<Branch, T> branch;
+  Rotation<T> rotation;
+  Values held_dnorm[T::kVectors];
+};

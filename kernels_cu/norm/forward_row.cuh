@@ -1,0 +1,141 @@
+// One span of one row going forward, held in registers.
+#include "norm/rotation.cuh"
+#include "tile/reduce.cuh"
+#include "norm/statistics.cuh"
+
+// What is normalised: x, x * x_scale + residual as it is stored, or x times its gate.
+template <class T> class ForwardInput {
+ public:
+  using Values = typename T::Values;
+
+  DEVICE static void prefetch(const Args& args, const T& tile, const Row& row) {
+    Fragment<X, T>::prefetch(args, tile, row);
+    Fragment<Residual, T>::prefetch(args, tile, row);
+    Fragment<Gate, T>::prefetch(args, tile, row);
+  }
+
+  DEVICE ForwardInput(const Args& args, const T& tile, const Row& row) : tile(tile) {
+    x.load(args, tile, row);
+    residual.load(args, tile, row);
+    gate.load(args, tile, row);
+    x_scale.load(args, tile, of_parameters(args, row));
+  }
+
+  // What only y needs. It must precede the row's sum: after that, other threads may write y over x.
+  DEVICE void load_rotation(const Args& args, const Row& row) {
+    if constexpr (kRotates) rotation.load(args, tile, row);
+    if constexpr (Rotation<T>::kReloads) {
+      load_partners(partner_x, args, tile, row);
+      load_partners(partner_parameters.weight, args, tile, of_parameters(args, row));
+      load_partners(partner_parameters.bias, args, tile, of_parameters(args, row));
+      warp_barrier();
+    }
+  }
+
+  // Apart from the constructor, so that other loads can be issued before these are waited for.
+  // Every load of x and the residual precedes this store, as the total may overwrite either.
+  DEVICE void combine(const Args& args, const Row& row) {
+    UNROLL for (int k = 0; k < T::kVectors; k++) {
+      if constexpr (Residual::kPresent) {
+        auto branch = x.template values<Wide>(k);
+        if constexpr (XScale::kPresent) branch = round_to<BranchFormat>(branch * x_scale.template values<Wide>(k));
+        held.packets[k] = Bits::pack(branch + residual.template values<Wide>(k));
+      } else if constexpr (kGateBefore) {
+        held.packets[k] = Bits::pack(x.values(k) * Gating<Values>(gate.values(k)).value);
+      } else {
+        held.packets[k] = x.packets[k];
+      }
+      if constexpr (Total::kPresent)
+        Fragment<Total, T>::store(args, tile, row.address<Total>(args), row.live, k, held.packets[k]);
+    }
+  }
+
+  DEVICE void stay_packed(const Args& args) { held.stay_packed(args); }
+
+  DEVICE Acc sum(int k, Acc scale) const { return dot(held.values(k), Values(scale)); }
+
+  DEVICE Acc sum_about(int k, Acc mean, Acc scale) const {
+    return dot(tile.zero_padding(k, held.values(k) - mean), Values(scale));
+  }
+
+  template <class Factor> DEVICE Acc sum_of_squares(int k, Acc mean, Factor scale) const {
+    Values values = centred(held.values(k), mean);
+    if constexpr (kCentered) values = tile.zero_padding(k, values);
+    if constexpr (!kSame<Factor, Unscaled>) values = values * scale;
+    return dot(values, values);
+  }
+
+  DEVICE Values y(const Args& args, const Parameters<T>& parameters, Statistics statistics, int k) const {
+    const auto xhat = [&](int j) { return statistics.normalised(held.values(j)); };
+    if constexpr (kRotates) {
+      const auto norm = [&](const Parameters<T>& with, int j, const Values& of) {
+        if constexpr (Rotation<T>::kWorksOnPackets) return with.apply_packed(args, j, of);
+        else return with.apply(args, j, of);
+      };
+      return rotation.forward(tile, k, [&](int j) { return norm(parameters, j, xhat(j)); },
+                              [&] { return norm(partner_parameters, k, statistics.normalised(partner_x.values(k))); });
+    }
+    if constexpr (kGateAfter) return parameters.apply(args, k, xhat(k)) * Gating<Values>(gate.values(k)).value;
+    else if constexpr (kActivates) return Gating<Values, kPostActivation>(parameters.apply(args, k, xhat(k))).value;
+    else return parameters.modulate(args, k, xhat(k));
+  }
+
+ private:
+  static constexpr bool kAddsDoubles = sizeof(X::Format) == 8 || sizeof(Residual::Format) == 8 || sizeof(XScale::Format) == 8;
+  using Wide = Choose<kAddsDoubles, double, Acc>;
+  using Held = Fragment<Operand<0, HeldFormat, Access::kAligned>, T>;
+  using Bits = typename Held::Bits;
+
+  const T& tile;
+  Fragment<X, T> x, partner_x;
+  Fragment<Residual, T> residual;
+  Fragment<Gate, T> gate;
+  Fragment<XScale, T> x_scale;
+  Held held;
+  Rotation<T> rotation;
+  Parameters<T> partner_parameters;
+};
+
+// y as the unquantised norm would have stored it, on its way to FP8.
+template <class T> class Quantizer {
+ public:
+  using Size = Vector<Acc, 1>;
+
+  template <class YAt> DEVICE Quantizer(const Args& args, const T& tile, const Row& row, YAt y_at) : tile(tile) {
+    UNROLL for (int k = 0; k < T::kVectors; k++) {
+      const auto unrounded = y_at(k);
+      ::store<Normalized>(args, tile, row, k, unrounded);
+      // An infinity would saturate, so it becomes NaN. A finite y that overflows its format still saturates.
+      y[k] = multiply_add(unrounded, Acc(0), round_to<OutFormat>(unrounded));
+      const auto counted = tile.zero_padding(k, y[k]);
+      largest[k] = Size(0);
+      UNROLL for (int i = 0; i < T::kElements; i++)
+        largest[k].at[0] = larger(largest[k].at[0], magnitude(counted.at[i]));
+    }
+  }
+
+  DEVICE Acc largest_in_span(SpanReducer<T, 1>& reduce) { return reduce(largest, Largest{}).at[0]; }
+
+  // `scale` is the row's, and is ignored if blocks have their own.
+  DEVICE void store(const Args& args, const Row& row, float scale) const {
+    // A given scale may be 0, and 0 times an infinite inverse would be NaN.
+    float inverse = divide(1.f, scale);
+    if (magnitude(inverse) > kLargestFloat) inverse = inverse < 0 ? -kLargestFloat : kLargestFloat;
+    UNROLL for (int k = 0; k < T::kVectors; k++) {
+      if constexpr (kScaleBlock > 0) {
+        constexpr int kBlockLanes = kScaleBlock / T::kElements;
+        static_assert(kBlockLanes <= T::kLanes);
+        scale = fp8_scale(lane_tree<1, kBlockLanes>(largest[k], Largest{}).at[0]);
+        if (tile.lane % kBlockLanes == 0 && tile.holds(k))
+          row.write<ScaleOut>(args, scale, (tile.first_col + tile.col(k)) / kScaleBlock);
+        inverse = rough_reciprocal(scale);
+      }
+      ::store<Y>(args, tile, row, k, y[k] * convert<Acc>(inverse));
+    }
+  }
+
+ private:
+  const T& tile;
+  typename T::Values y[T::kVectors];
+  Size largest[T::kVectors];
+};

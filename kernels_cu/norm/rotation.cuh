@@ -1,0 +1,82 @@
+// The rotary embedding. With P the swap of each pair's two columns, and s the sine with its sign
+// turned for a pair's first column:
+//   y = norm * cos + P(norm) * s, and dnorm = dy * cos + P(dy * s)
+//
+// The planner says where P finds its values. In memory they are always to be had: the thread loads
+// its partners' inputs and works them out again, so no tile has to hold both columns of a pair.
+#include "norm/element.cuh"
+#include "norm/heads.cuh"
+
+constexpr bool kRotates = Cos::kPresent;
+
+template <class T> class Rotation {
+ public:
+  using Values = typename T::Values;
+  static constexpr bool kReloads = T::kPartner == Partner::kInMemory;
+  static constexpr bool kWorksOnPackets = kOne16BitFormat<NormFormat, Cos::Format, Sin::Format> && Table<Cos, T>::kSharing == 1;
+
+  DEVICE void load(const Args& args, const T& tile, const Row& row) {
+    cos.template load<false>(args, tile, row);
+    sin.template load<kReloads && kBackward>(args, tile, row);
+  }
+
+  // `at(k)` gives the thread's own vector k, and `reloaded()` the partners of this one. Every lane must call these.
+  template <class At, class Reloaded> DEVICE Values forward(const T& tile, int k, At at, Reloaded reloaded) const {
+    const auto own = at(k), other = swapped(k, at, reloaded);
+    if constexpr (kWorksOnPackets) {
+      const auto s = own.each([&](int w) {
+        return sin.packets[k].words[w] ^ u32(is_first(tile, k, 2 * w)) << 15 ^ u32(is_first(tile, k, 2 * w + 1)) << 31;
+      });
+      return where_rotated(tile, k, (own * cos.packets[k] + other * s).template unpack<Acc>(), own.template unpack<Acc>());
+    } else {
+      const Values turned = other * signed_sin(tile, k, 1);
+      if constexpr (!kStepwise) return where_rotated(tile, k, multiply_add(own, cos.values(k), turned), own);
+      const Values sum = round_to<CosFormat>(own * cos.values(k)) + round_to<SinFormat>(turned);
+      return where_rotated(tile, k, round_to<RotatedFormat>(sum), own);
+    }
+  }
+  template <class At, class Reloaded> DEVICE Values backward(const T& tile, int k, At at, Reloaded reloaded) const {
+    const auto own_product = [&](int j) { return at(j) * signed_sin(tile, j, 1); };
+    const Values other = swapped(k, own_product, [&] { return reloaded() * signed_sin(tile, k, -1); });
+    return where_rotated(tile, k, multiply_add(at(k), cos.values(k), other), at(k));
+  }
+
+ private:
+  static constexpr int kApart = kHalf / (T::kLanes * T::kElements);  // vectors, where a thread holds both
+
+  template <class At, class Reloaded> DEVICE static auto swapped(int k, At at, Reloaded reloaded) {
+    if constexpr (kReloads) return reloaded();
+    else if constexpr (T::kPartner == Partner::kInThread) return at(k < kApart ? k + kApart : k < 2 * kApart ? k - kApart : k);
+    else return exchanged(at(k));
+  }
+  // With another lane's, or each with its neighbour.
+  DEVICE static Values exchanged(const Values& own) {
+    return Values::each([&](int i) {
+      return T::kPartner == Partner::kInWarp ? shuffle_xor(own.at[i], kHalf / T::kElements) : own.at[i ^ 1];
+    });
+  }
+  template <class Bits> DEVICE static Bits exchanged(const Bits& own) {
+    return Bits::each([&](int w) {
+      const u32 word = own.words[w];
+      return T::kPartner == Partner::kInWarp ? shuffle_xor(word, kHalf / T::kElements) : funnel_shift(word, word, 16);
+    });
+  }
+
+  DEVICE static bool is_first(const T& tile, int k, int i) {
+    if constexpr (T::kPartner == Partner::kInVector) return i % 2 == 0;
+    else if constexpr (T::kPartner == Partner::kInThread) return k < kApart;
+    else return HeadColumn::of(tile, k, i).is_first();
+  }
+  DEVICE Values signed_sin(const T& tile, int k, Acc sign) const {
+    return sin.values(k) * Values::each([&](int i) { return is_first(tile, k, i) ? -sign : sign; });
+  }
+  DEVICE static Values where_rotated(const T& tile, int k, const Values& rotated, const Values& passed) {
+    return Values::each([&](int i) {
+      const bool rotates = T::kPartner == Partner::kInThread ? k < 2 * kApart : HeadColumn::of(tile, k, i).rotates();
+      return rotates ? rotated.at[i] : passed.at[i];
+    });
+  }
+
+  Table<Cos, T> cos;
+  Table<Sin, T> sin;
+};

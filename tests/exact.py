@@ -1,0 +1,124 @@
+"""What each operation should give, in float64. It is written apart from the product, and imports nothing of it."""
+
+import ml_dtypes
+import numpy as np
+
+
+def dtype_of(name):
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def stored(values, dtype):
+    """The values once a tensor of this dtype has held them. As in torch, a 16-bit one is reached through float32."""
+    if dtype is None:
+        return values
+    return np.asarray(values, np.float32 if dtype.itemsize == 2 else dtype).astype(dtype).astype(np.float64)
+
+
+def common_dtype(a, b):
+    return a if a == b else np.dtype(f"f{max(a.itemsize, b.itemsize, 4)}")
+
+
+def intermediate_dtypes(rounding, source, weight, out):
+    """What xhat is rounded to, and its product with the weight."""
+    if rounding != "before_weight":
+        return None, None
+    narrower = min(out, source, key=lambda dtype: dtype.itemsize)
+    return narrower, None if weight is None else common_dtype(narrower, weight)
+
+
+PARAMETERS = ("weight", "bias", "scale", "shift", "x_scale")
+
+
+def rotation_terms(cos, sin, width, interleaved=False, rotary_dim=None, **_):
+    """y[..., i] = values[..., i] * own[..., i] + values[..., source[i]] * other[..., i], set down a pair at a time."""
+    pairs, is_shared = (rotary_dim or cos.shape[-1]) // 2, cos.shape[-1] != (rotary_dim or cos.shape[-1])
+    own, other, source = np.ones((*cos.shape[:-1], width)), np.zeros((*sin.shape[:-1], width)), np.arange(width)
+    for pair in range(pairs):
+        a, b = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + pairs)
+        for column, partner, sign in (a, b, -1), (b, a, 1):
+            entry = pair if is_shared else column
+            own[..., column], other[..., column], source[column] = cos[..., entry], sign * sin[..., entry], partner
+    return own, other, source
+
+
+def logistic(values):
+    return np.exp(-np.logaddexp(0, -values))
+
+
+def exact_results(
+    operation, arrays, axis=-1, eps=1e-6, weight_offset=0.0, rounding="once", activation="silu", **options
+):
+    """Every result by name, unrounded. dy has y's dtype, and dtotal has the total's. Nothing is stepwise."""
+    x, out = arrays["x"], arrays["dy"].dtype
+    axes = tuple(sorted(each % x.ndim for each in np.atleast_1d(axis).astype(int)))
+    count = np.prod([x.shape[each] for each in axes])
+    given = {name: a.astype(np.float64) for name, a in arrays.items() if a is not None}
+    for name in PARAMETERS & given.keys():
+        along = [n if each in axes else 1 for each, n in enumerate(x.shape)]
+        padded = (1,) * (x.ndim - given[name].ndim) + given[name].shape
+        given[name] = given[name].reshape(along if given[name].ndim == len(axes) else padded)
+
+    def row_sum(values):
+        return values.sum(axes, keepdims=True)
+
+    found, source, values = {}, x.dtype, given["x"]
+    is_centered = operation.endswith("layer") or options.get("centered")
+    if operation.startswith("add"):
+        source = arrays["dtotal"].dtype
+        is_double = np.float64 in (
+            arrays[name].dtype for name in ("x", "residual", "dtotal", "x_scale") if name in given
+        )
+        wide = np.dtype("f8" if is_double else "f4")
+        values = stored(stored(stored(values * given.get("x_scale", 1.0), wide) + given["residual"], wide), source)
+        found["total"] = values
+    factor = slope = 1.0
+    if operation.startswith("gate"):
+        gate = given["gate"]
+        rising, falling = logistic(gate), logistic(-gate)
+        factor, slope = (
+            (gate * rising, rising * (1 + gate * falling)) if activation == "silu" else (rising, rising * falling)
+        )
+    before, after = (factor, 1.0) if operation == "gate_before" else (1.0, factor)
+    values = values * before
+    if is_centered:
+        found["mean"] = (row_sum(values) / count).squeeze(axes)
+        values = values - row_sum(values) / count
+    root = np.sqrt(row_sum(values**2) / count + eps)
+    found["rstd"] = (1 / root).squeeze(axes)
+
+    weight = given["weight"] + weight_offset if "weight" in given else 1.0
+    weight_dtype = arrays["weight"].dtype if "weight" in given else None
+    xhat_dtype, product_dtype = intermediate_dtypes(rounding, source, weight_dtype, out)
+    xhat = stored(values / root, xhat_dtype)
+    is_followed = (
+        operation == "gate_after" or options.get("post_activation") or {"cos", "scale", "shift"} & given.keys()
+    )
+    is_stored_as_y = "bias" not in given and not is_followed and product_dtype == out
+    affine = stored(xhat * weight, None if is_stored_as_y else product_dtype) + given.get("bias", 0.0)
+    after = after * (1 + given.get("scale", 0.0))
+    found["norm"], found["y"], daffine = affine, affine * after + given.get("shift", 0.0), given["dy"] * after
+    if options.get("post_activation"):
+        found["y"], daffine = affine * logistic(affine), daffine * logistic(affine) * (1 + affine * logistic(-affine))
+    if operation == "rotary":
+        own, other, partners = rotation_terms(given["cos"], given["sin"], x.shape[-1], **options)
+        found["y"] = affine * own + affine[..., partners] * other
+        daffine = given["dy"] * own
+        daffine[..., partners] += given["dy"] * other
+
+    # The chain rule, a step at a time: through the division, the root, the squares and the centring.
+    droot = -row_sum(daffine * weight * values) / root**2
+    dvalues = daffine * weight / root + droot / root * values / count
+    if is_centered:
+        dvalues = dvalues - row_sum(dvalues) / count
+    if operation.startswith("add"):
+        dvalues = found["dresidual"] = dvalues + given["dtotal"]
+    found["dx"] = dvalues * before * given.get("x_scale", 1.0)
+    if operation.startswith("gate"):
+        found["dgate"] = slope * (dvalues * given["x"] if operation == "gate_before" else given["dy"] * affine)
+    every_term = (daffine * xhat, daffine, given["dy"] * affine, given["dy"], dvalues * given["x"])
+    for name, terms in zip(PARAMETERS, every_term, strict=True):
+        if name in given:
+            shared = tuple(each for each, n in enumerate(given[name].shape) if n == 1)
+            found[f"d{name}"] = terms.sum(shared).reshape(arrays[name].shape)
+    return found
