@@ -43,11 +43,11 @@ def check_against(stock: Any, variants: Mapping[str, Any], tokens: torch.Tensor)
             assert (found - exact[what]).norm() < allowed[what], f"{name} computes other {what}"
 
 
-def _stock() -> Any:
+def stock_model(vocabulary: int = VOCABULARY) -> Any:
     transformers = importlib.import_module("transformers")
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
     heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
-    config = transformers.Qwen3Config(vocab_size=VOCABULARY, tie_word_embeddings=True, **sizes, **heads)
+    config = transformers.Qwen3Config(vocab_size=vocabulary, tie_word_embeddings=True, **sizes, **heads)
     with torch.device("cuda"):
         return with_uneven_norms(transformers.Qwen3ForCausalLM(config)).bfloat16()
 
@@ -73,7 +73,7 @@ def _variants() -> dict[str, Callable[[Any], object]]:
     return variants | {PATCHED: ours.patch, LEAN: functools.partial(ours.patch, memory_efficient=True)}
 
 
-def _train(model: Any, tokens: torch.Tensor) -> dict[str, float]:
+def train(model: Any, tokens: torch.Tensor) -> dict[str, float]:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 
     def step() -> None:
@@ -89,13 +89,13 @@ def _train(model: Any, tokens: torch.Tensor) -> dict[str, float]:
 
 def _measure() -> dict[str, Any]:
     torch.cuda.empty_cache()
-    stock, tokens = _stock(), torch.randint(VOCABULARY, (BATCH, TOKENS), device="cuda")
+    stock, tokens = stock_model(), torch.randint(VOCABULARY, (BATCH, TOKENS), device="cuda")
 
     def variant(change: Callable[[Any], object]) -> Any:
         change(model := copy.deepcopy(stock))
         return model
 
-    training = {name: _train(variant(change), tokens) for name, change in _variants().items()}
+    training = {name: train(variant(change), tokens) for name, change in _variants().items()}
 
     def decode(model: Any, cache: Any) -> None:
         model(tokens[:1, :1], past_key_values=cache)

@@ -8,6 +8,7 @@ from typing import Any
 
 from .race import OURS, STREAM
 from .sections import SECTIONS
+from .variants import BOTH, COMPILED, FUSED, LIGER, STOCK
 
 RESULTS = Path(__file__).with_name("results.json")
 # The kernels' sections on a second GPU. A marker with "second" after the section's name stands for those.
@@ -16,6 +17,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 _MARKED = re.compile(r"(?s)(<!-- bench: (\w+)( second)? -->\n).*?(<!-- end -->)")
 _LINES = {OURS: "#d1495b", "cuDNN": "#00798c", "QuACK": "#edae49", "Inductor": "#66a182", "Liger": "#8d6a9f"}
 _LINES |= {"F.rms_norm": "#8d96a3"}
+_BLOCK_BARS = {STOCK: "#8d96a3", LIGER: "#8d6a9f", FUSED: "#d1495b", COMPILED: "#66a182", BOTH: "#8c2231"}
 
 
 def with_tables(page: str) -> str:
@@ -60,10 +62,30 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def draw_blocks(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows, figure = results["sections"]["blocks"], Figure(figsize=(11, 3.6), layout="constrained")
+    axes, width = figure.subplots(), 0.85 / len(_BLOCK_BARS)
+    for number, (name, colour) in enumerate(_BLOCK_BARS.items()):
+        times = [(row["training"]["stock"], row["training"].get(name)) for row in rows]
+        speeds = [stock["all"] / own["all"] if own else math.nan for stock, own in times]
+        places = [at + width * (number - (len(_BLOCK_BARS) - 1) / 2) for at in range(len(rows))]
+        axes.bar_label(axes.bar(places, speeds, width, color=colour, label=name), fmt="%.2f", fontsize=8)
+    axes.set_xticks(range(len(rows)), [row["name"] for row in rows])
+    axes.set(
+        title=f"One block, forward plus backward, on an {results['environment']['gpu']}", ylabel="speed over stock"
+    )
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     for page in DOCS.glob("*.md"):
         page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
-    draw_chart(json.loads(RESULTS.read_text("utf-8")), DOCS / "bandwidth.png")
+    draw_chart(results := json.loads(RESULTS.read_text("utf-8")), DOCS / "bandwidth.png")
+    if "blocks" in results["sections"]:
+        draw_blocks(results, DOCS / "blocks.png")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Every section, in the order in which they run."""
 
-from . import accuracy, chains, context, host, kernels, lengths, mlp, model
+from . import accuracy, blocks, chains, context, fused_models, host, kernels, lengths, mlp, model
 
 SECTIONS = {
     "host": host.SECTION,
@@ -10,5 +10,7 @@ SECTIONS = {
     "context": context.SECTION,
     "accuracy": accuracy.SECTION,
     "model": model.SECTION,
+    "blocks": blocks.SECTION,
+    "fused_models": fused_models.SECTION,
     "mlp": mlp.SECTION,
 }

@@ -2,10 +2,14 @@
 
 import contextlib
 import dataclasses
+import math
+import operator
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -15,6 +19,7 @@ ROTATED_BYTES, MOST_SETS = 256 << 20, 32
 # Enough calls in a graph that the gap between its replays does not count.
 LEAST_CALLS = 12
 TURNS = 100
+_GEMM_OR_ATTENTION = re.compile(r"(?i)gemm|gemv|nvjet|cutlass|xmma|cublas|splitk|flash|fmha|sdpa|cudnn")
 
 
 def set_count(input_bytes: int) -> int:
@@ -68,6 +73,33 @@ def elapsed_milliseconds(call: Callable[[], object], repeats: int) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / repeats
+
+
+def busy_microseconds(calls: Mapping[str, Callable[[], object]], turns: int = 7) -> dict[str, dict[str, float]]:
+    """For each, how long any kernel ran ("all"), and how long none but those outside GEMMs and attention ("glue")."""
+    found: dict[str, list[tuple[float, float]]] = {name: [] for name in calls}
+    for _ in range(turns):
+        for name, call in calls.items():
+            call()
+            torch.cuda.synchronize()
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                call()
+                torch.cuda.synchronize()
+            kernels = [each for each in profile.events() or () if each.device_type.name == "CUDA"]
+            busy = covered([each.time_range for each in kernels])
+            heavy = covered([each.time_range for each in kernels if _GEMM_OR_ATTENTION.search(each.name)])
+            assert busy > heavy > 0, f"the profiler did not see {name}'s kernels"
+            found[name].append((busy, busy - heavy))
+    medians = {name: map(statistics.median, zip(*times, strict=True)) for name, times in found.items()}
+    return {name: dict(zip(("all", "glue"), each, strict=True)) for name, each in medians.items()}
+
+
+def covered(intervals: Sequence[Any]) -> float:
+    """The length of their union. With dependent launch, one kernel starts before the last has ended."""
+    total, reached = 0.0, -math.inf
+    for each in sorted(intervals, key=operator.attrgetter("start")):
+        total, reached = total + max(0, each.end - max(each.start, reached)), max(reached, each.end)
+    return total
 
 
 def host_turns(calls: dict[str, Callable[[], object]], repeats: int, turns: int) -> dict[str, list[float]]:

@@ -47,14 +47,17 @@ def run_torch_kernels():
     import torch
 
     from cupy_rmsnorm.torch import rms_norm
-    from cupy_rmsnorm.torch._mlp._elementwise import ACTIVATIONS, Activation, quantize
+    from cupy_rmsnorm.torch._dispatch.activation import ACTIVATIONS, Activation
+    from cupy_rmsnorm.torch._mlp._quantize import quantize
 
     def randn(*shape):
         return torch.randn(shape).bfloat16().cuda()
 
     for name, cols in [*((name, 48) for name in ACTIVATIONS), ("swiglu", 26)]:
         activation, hidden = Activation.named(name, None), randn(37, cols)
-        activation.backward(hidden, activation.forward(hidden))
+        activation.backward([hidden], activation.forward(hidden))
+    halves, swiglu = randn(37, 48).chunk(2, -1), Activation("silu", True, stepwise=True)
+    swiglu.backward(halves, swiglu.forward(*halves))
     quantize(randn(144, 272), torch.float8_e5m2, True, True)
     quantize(randn(5, 272), torch.float8_e4m3fn, True, False)
     for rows in (5, 1100):

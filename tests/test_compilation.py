@@ -9,7 +9,8 @@ import torch
 from cupy_rmsnorm._plan.planner import plan
 from cupy_rmsnorm._plan.source import KERNELS
 from cupy_rmsnorm._runtime import devices
-from cupy_rmsnorm.torch._mlp import _elementwise
+from cupy_rmsnorm.torch._dispatch.activation import Activation
+from cupy_rmsnorm.torch._mlp._quantize import quantize
 
 from .backends import H100, H200, LIMITS
 from .emulator import Recorder
@@ -31,9 +32,9 @@ def test_every_kernel_compiles(arch, monkeypatch):
         pytest.skip("sm_120 needs NVRTC 12.8")
     recorder, hidden = Recorder(GPUS[arch]), torch.ones(16, 32, dtype=torch.bfloat16)
     monkeypatch.setitem(devices.devices, devices.HOST, recorder)
-    activation = _elementwise.Activation.named("geglu", None)
-    activation.backward(hidden, activation.forward(hidden))
-    _elementwise.quantize(hidden, torch.float8_e5m2, True, True)
+    activation = Activation.named("geglu", None)
+    activation.backward([hidden], activation.forward(hidden))
+    quantize(hidden, torch.float8_e5m2, True, True)
     for each in (
         problem((4096, 32768)),
         problem((4096, 16384), True),

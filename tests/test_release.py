@@ -142,7 +142,7 @@ def test_the_benchmarks_check_on_made_up_results(tmp_path, capsys, backward, sta
 def test_the_benchmarks_model_check_sees_a_missing_norm():
     from bench import model
 
-    from .torch.test_patch_models import small_model
+    from .torch.models import small_model
 
     stock, tokens = model.with_uneven_norms(small_model("Qwen3")).bfloat16(), torch.randint(96, (2, 12))
     model.check_against(stock, {"copy": copy.deepcopy(stock)}, tokens)

@@ -39,11 +39,12 @@ class Family:
         problem = self.example
         ends = itertools.accumulate((2 * len(spec.shape) for _, spec in problem.operands), initial=0)
         starts = {name: start for (name, _), start in zip(problem.operands, ends, strict=False)}
+        fixed = problem.axes + (problem.group_axes if problem.backward else ())
         # Sizes of 1 stay as they are: the strides of such axes mean nothing, so they fold differently.
         self._free = {
             axis: Size.at(starts["x"] + axis, size)
             for axis, size in enumerate(problem["x"].shape)
-            if varies and size > 1 and axis not in problem.axes + problem.group_axes
+            if varies and size > 1 and axis not in fixed
         }
         # Pairs that are equal in every member.
         self.conditions: list[tuple[Integer, Integer]] = [(derived(operator.lt, 1, n), 1) for n in self._free.values()]

@@ -107,6 +107,7 @@ def _constants(step: Step, problem: Problem, tile: Tile, slots: int) -> dict[str
         "kOwnsGroups": tile.owns_groups,
         "kLastUse": tile.is_last_use,
         "kCentered": options.centered,
+        "kSkipsNorm": options.skips_norm,
         "kOffsetsWeight": options.weight_offset != 0,
         "kActivation": _enumerator("Activation", options.activation),
         "kPostActivation": _enumerator("Activation", options.post_activation),

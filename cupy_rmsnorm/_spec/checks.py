@@ -148,6 +148,10 @@ class _Checker:
             raise ValueError(f"{' and '.join([*steps, 'residual'][:2])} are both given; no call takes the two together")
         if self.options.memory_efficient and (steps := steps + ["x_scale"] * ("x_scale" in given)):
             raise ValueError(f"memory_efficient is True, but with {steps[0]} the input cannot be recovered from y")
+        if self.options.skips_norm and (
+            {"weight", "bias", "y"} & {*given} or self.options.centered or "cos" not in given
+        ):
+            raise ValueError("skips_norm is True; it is for a rotation alone, into a new array")
         if "scale" in given and self.options.power_of_two:
             raise ValueError("power_of_two is True, but scale is given, and then no scales are computed")
         if "scale" in self.given and block_size:

@@ -44,7 +44,7 @@ class Operand(NamedTuple):
 
 
 OPERANDS = {
-    "x": Operand(Role.ELEMENTS),
+    "x": Operand(Role.ELEMENTS, read=lambda options, _: not options.skips_norm),
     "residual": Operand(Role.ELEMENTS),
     "y": Operand(Role.ELEMENTS, ("fp8_dtype", "out_dtype", "x"), _always, argument="out"),
     "total": Operand(
@@ -118,5 +118,5 @@ def saved_for_backward(options: Options, given: Collection[str]) -> dict[str, st
     others = {
         name: each.saved_from or name for name, each in OPERANDS.items() if each.saved and each.saved(options, given)
     }
-    normalised = "y" if options.memory_efficient else "total" if "residual" in given else "x"
+    normalised = "y" if options.memory_efficient or options.skips_norm else "total" if "residual" in given else "x"
     return {"x": normalised} | {name: source for name, source in others.items() if source in there}

@@ -41,6 +41,7 @@ class Options(NamedTuple):
     interleaved: bool = False
     rotary_dim: int | None = None  # None: the tables' width
     power_of_two: bool = False  # of the FP8 scales
+    skips_norm: bool = False  # rstd is 1, for a rotation that follows no norm
 
     @property
     def gates_after(self) -> bool:

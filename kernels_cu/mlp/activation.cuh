@@ -1,16 +1,16 @@
-// LayerNormMLP's activations: curve(a), or gated, curve(a) * (b + linear_offset), where a and b are
-// the two halves of a row of fc1's output. `limit` caps a and clamps b. A thread takes one vector.
+// An MLP's activations: curve(a), or gated, curve(a) * (b + linear_offset), where a and b are the
+// two halves of fc1's output. `limit` caps a and clamps b. A thread takes one vector.
 #include "device/formats.cuh"
 #include "device/sigmoid.cuh"
 
 enum class Curve { kGelu, kQgelu, kRelu, kSrelu, kSilu, kSigmoid };
 
-// Format, Acc, kCols (of the output), kElements, kCurve and kGated.
+// Format, Acc, kCols (of the output), kElements, kCurve, kGated and kStepwise.
 #include "variant.cuh"
 
 struct Args {
-  char *hidden, *output, *doutput, *dhidden;
-  i64 rows;
+  char *a, *b, *output, *doutput, *da, *db;
+  i64 rows, a_pitch, b_pitch, gradient_pitch;  // in bytes, from one row to the next
   Acc alpha, limit, linear_offset;
 };
 
@@ -21,14 +21,16 @@ using Bits = Packet<Format, kElements>;
 // Byte offsets of a thread's vector.
 struct Offsets {
   bool live;
-  i64 output, a, b;
+  i64 output, a, b, gradient;
 
   DEVICE explicit Offsets(const Args& args) {
     const u64 element = (u64(block_index()) * kThreads + thread_index()) * kElements, row = element / kCols;
     live = row < u64(args.rows);
     output = element * sizeof(Format);
-    a = output + (kGated ? row * kCols * sizeof(Format) : 0);
-    b = a + kCols * sizeof(Format);
+    const i64 in_row = (element - row * kCols) * sizeof(Format);
+    a = row * args.a_pitch + in_row;
+    b = row * args.b_pitch + in_row;
+    gradient = row * args.gradient_pitch + in_row;
   }
 };
 
@@ -54,6 +56,7 @@ struct Activated {
       by_a = kCurve == Curve::kSigmoid ? s_slope : s + a * s_slope;
     }
     by_a = uncapped > args.limit ? 0 : by_a;
+    if constexpr (kStepwise) value = round_to<Format>(Vector<Acc, 1>(value)).at[0];
     if constexpr (kGated) {
       const bool is_clamped = magnitude(unclamped) > args.limit;
       const Acc b = (is_clamped ? (unclamped < 0 ? -args.limit : args.limit) : unclamped) + args.linear_offset;

@@ -1,11 +1,11 @@
-// dhidden from doutput, and the output once more: fc2's weight gradient needs it, and it was not saved.
+// da and db from doutput, and if asked the output once more: fc2's weight gradient needs it, and it was not saved.
 #include "mlp/activation.cuh"
 
 KERNEL(activation_backward, kThreads, 1) {
   const Offsets at(args);
   wait_for_previous_kernel();
   if (!at.live) return;
-  const Values a = load(args.hidden + at.a), b = kGated ? load(args.hidden + at.b) : a;
+  const Values a = load(args.a + at.a), b = kGated ? load(args.b + at.b) : a;
   const Values doutput = load(args.doutput + at.output);
   Values output, by_a, by_b;
   UNROLL for (int i = 0; i < kElements; i++) {
@@ -14,7 +14,7 @@ KERNEL(activation_backward, kThreads, 1) {
     by_a.at[i] = activated.by_a;
     by_b.at[i] = kGated ? activated.by_b : 0;
   }
-  Bits::pack(output).store(args.output + at.output);
-  Bits::pack(doutput * by_a).store(args.dhidden + at.a);
-  if constexpr (kGated) Bits::pack(doutput * by_b).store(args.dhidden + at.b);
+  if (args.output) Bits::pack(output).store(args.output + at.output);
+  Bits::pack(doutput * by_a).store(args.da + at.gradient);
+  if constexpr (kGated) Bits::pack(doutput * by_b).store(args.db + at.gradient);
 }

@@ -86,6 +86,7 @@ template <class T> class BackwardRow {
   }
 
   DEVICE GradientSums sums(const Args& args, const T& tile, const Parameters<T>& parameters, int k) const {
+    if constexpr (kSkipsNorm) return GradientSums(0);  // and x is absent, so dx = g
     const Values g = parameters.scaled(args, k, dnorm(parameters, k)), normalised = padded_xhat(args, tile, parameters, k);
     return GradientSums::each([&](int i) { return dot(g, i == 0 ? normalised : Values(1)); });
   }

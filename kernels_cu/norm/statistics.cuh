@@ -56,6 +56,7 @@ template <class SumAt> DEVICE Acc mean_from(const Args& args, SumAt sum_at) {
 
 // The squares are taken about a mean that falls short of the true one by `missed`.
 template <class SumAt> DEVICE Acc rstd_from(const Args& args, Acc missed, SumAt sum_at) {
+  if constexpr (kSkipsNorm) return 1;
   const auto variance_at = [&](auto scale, Acc eps) {
     const Acc about_mean = multiply_add(sum_at(scale), args.inverse_cols, eps), short_by = multiply(missed, Acc(scale));
     // Where the squares overflowed, so may this one, and infinity less infinity would not ask for a rescaling.

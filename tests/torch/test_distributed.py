@@ -114,6 +114,27 @@ def patching(mesh):
                 module.zero_grad()
 
 
+def fusing(mesh):
+    from .test_fuse import WHOLE, Model, fusions, run, whole
+
+    def shard(model):
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    for wrap in torch.nn.parallel.DistributedDataParallel, shard:
+        stock = Model(whole).to(mesh.device_type)
+        model = copy.deepcopy(stock)
+        wrapped = wrap(model)
+        report, wrapped.first = ours.patch(wrapped, fuse=True), model.first
+        for module in 2 * (stock, wrapped):
+            run(module).sin().mean().backward()
+            torch.optim.SGD(module.parameters(), lr=1).step()
+            module.zero_grad()
+        close([_full(p) for p in model.parameters()], list(stock.parameters()), rtol=1e-4, atol=1e-4)
+        assert fusions(report) == WHOLE and not report.unfused, report
+
+
 def sequence_parallel(mesh):
     whole = ours.RMSNorm(8, device=mesh.device_type)
     module, x = (
@@ -186,6 +207,8 @@ def main(place, rank, size, store):
             for check in (sharded_tensors, data_parallel, patching, sequence_parallel, tensor_parallel):
                 torch.manual_seed(0)
                 check(mesh)
+            if each != "formula" and torch.__version__ >= "2.7":
+                fusing(mesh)
     dist.barrier()  # no rank may leave while another still talks to it
     dist.destroy_process_group()
     print("all match")

@@ -13,7 +13,7 @@ from torch.testing import assert_close as close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from cupy_rmsnorm.torch import LayerNormMLP, fp8_autocast
-from cupy_rmsnorm.torch._mlp import _elementwise, _precision
+from cupy_rmsnorm.torch._mlp import _precision, _quantize
 
 from ..backends import installed
 from .common import results
@@ -281,7 +281,7 @@ def fp8_device(kernel_device, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_quantising_a_matrix(kernel_device, dtype):
     matrix = torch.randn(144, 272, device=kernel_device).bfloat16()
-    by_rows, by_columns, scale = _elementwise.quantize(matrix, dtype, True, True)
+    by_rows, by_columns, scale = _quantize.quantize(matrix, dtype, True, True)
     close(scale, matrix.abs().max().float() / torch.finfo(dtype).max)
     assert torch.equal(by_rows.float().t(), by_columns.float())
     close(by_rows.float(), matrix.float() / scale, rtol=torch.finfo(dtype).eps * 0.501, atol=torch.finfo(dtype).tiny)

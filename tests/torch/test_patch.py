@@ -66,7 +66,7 @@ class Identity(torch.autograd.Function):
 plain, ONE, SEEN, FLAGS = Scaler.forward, torch.ones(()), [], types.SimpleNamespace(doubles=False)
 # A forward, and a word of the reason for leaving it.
 IMPOSTORS = {
-    "centred": (lambda self, x: plain(self, x - x.mean(-1, keepdim=True)), "sub"),
+    "centred": (lambda self, x: plain(self, x - x.mean(-1, keepdim=True)), "layer_norms=True"),
     "eps outside the root": (
         lambda self, x: self.gamma * (x / (x.float().square().mean(-1, keepdim=True).sqrt() + 1e-6)).to(x.dtype),
         "does not compute",

@@ -14,6 +14,8 @@ from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
 
+from .models import small_model
+
 BF16, F32 = torch.bfloat16, torch.float32
 
 
@@ -58,7 +60,7 @@ def test_every_norm_of_transformers_is_patched_rightly_or_left(kernel_device):
     assert not [name for name in left if not re.search(KNOWN_TO_DIFFER, name)]
     claim = r"Of the (\d+) norm classes in transformers (\S+) that can be built alone, (\d+) are patched"
     everything, version, taken = re.search(
-        claim, (Path(__file__).parents[2] / "docs/migration.md").read_text("utf-8")
+        claim, (Path(__file__).parents[2] / "docs/patching.md").read_text("utf-8")
     ).groups()
     if pytest.importorskip("transformers").__version__.startswith(f"{version}."):
         assert (len(patched | left), len(patched)) == (int(everything), int(taken))
@@ -81,26 +83,6 @@ def test_every_norm_of_transformers_is_patched_rightly_or_left(kernel_device):
             graphs = []
             compiled = torch.compile(module, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)  # noqa: B023
             assert torch.equal(compiled(*tensors), found) and "cupy_rmsnorm.run" in graphs[0].code
-
-
-def small_model(family):
-    transformers = pytest.importorskip("transformers")
-    if family == "T5":
-        config = transformers.T5Config(
-            vocab_size=96, d_model=64, d_kv=16, d_ff=96, num_layers=2, num_heads=4, dropout_rate=0
-        )
-        config.decoder_start_token_id = 0
-        return transformers.T5ForConditionalGeneration(config)
-    sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
-    sizes |= {
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "pad_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    config = getattr(transformers, "Gemma3TextConfig" if family == "Gemma3" else f"{family}Config")(**sizes)
-    return getattr(transformers, f"{family}ForCausalLM")(config)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

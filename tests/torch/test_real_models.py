@@ -86,3 +86,14 @@ def test_greedy_generation_gives_the_same_tokens(device, name, prompt, count, dt
     wanted = model.to(device).generate(**tokens, max_new_tokens=24, do_sample=False)
     assert len(ours.patch(model).patched) == count
     assert model.generate(**tokens, max_new_tokens=24, do_sample=False).tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_fusing_keeps_the_greedy_tokens(kernel_device, use_cache):
+    """Only calls without a cache are captured."""
+    model, tokenizer = load(SMOL, torch.bfloat16)
+    given = {**tokenizer(PROMPT, return_tensors="pt").to(kernel_device), "use_cache": use_cache, "do_sample": False}
+    wanted = model.to(kernel_device).generate(**given, max_new_tokens=12)
+    report = ours.patch(model, fuse=True)
+    assert model.generate(**given, max_new_tokens=12).tolist() == wanted.tolist()
+    assert len(report.fused) == (0 if use_cache else 3)

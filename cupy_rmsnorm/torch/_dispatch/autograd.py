@@ -185,7 +185,8 @@ def _tangents(tape: Tape, saved: dict[str, Tensor], given: Tensors) -> dict[str,
     # xhat's Jacobian is symmetric, so the backward kernel applies it.
     bare = Options(axis=tape.options.axis, eps=tape.options.eps, centered=tape.options.centered)
     statistics: Tensors = {name: saved[name] for name in ("rstd", "mean") if name in saved}
-    dxhat = _apply(Backward, Request(bare, {"dy": dvalues, "x": formula.values(), **statistics}, ("dx",)))["dx"]
+    jacobian = Request(bare, {"dy": dvalues, "x": formula.values(), **statistics}, ("dx",))
+    dxhat = dvalues if tape.options.skips_norm else _apply(Backward, jacobian)["dx"]
     return found | {"y": formula.tangent_of_y(xhat, dxhat, tangent).to(formula.out_dtype)}
 
 

@@ -153,6 +153,8 @@ class Formula:
     def normalised(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """xhat, rstd and the mean."""
         values, eps, mean = self.values(), self.eps, None
+        if self.options.skips_norm:
+            return values, torch.ones_like(self.mean(values)), mean
         if self.options.centered:
             scale = self.rescaling(values, eps)
             mean = self.mean(values * scale) / scale
@@ -212,7 +214,7 @@ class Formula:
         (xhat, rstd), dy = self.saved_xhat(), self.widened("dy")
         dnorm = self.times_slope(dy, xhat, backward=True)
         g = self.scaled(dnorm)
-        dvalues = g - xhat * self.mean(g * xhat)
+        dvalues = g if self.options.skips_norm else g - xhat * self.mean(g * xhat)
         dvalues = rstd * (dvalues - self.mean(g) if self.options.centered else dvalues)
         dvalues = dvalues + self.widened("dtotal") if "dtotal" in self.tensors else dvalues
         terms: dict[str, Callable[[], Tensor]] = {

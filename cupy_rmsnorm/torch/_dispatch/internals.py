@@ -1,5 +1,6 @@
 """Every private name of torch's that the adapter uses. Where a public one does the same more slowly, it stands in."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -127,6 +128,67 @@ def replicates_implicitly(dtensor: Any) -> bool:
 
 def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*arguments, **options)
+
+
+# ---- Captured graphs.
+
+
+def stands_for_plain_tensor(example: Any) -> bool:
+    is_fake = type(example) is torch._subclasses.FakeTensor
+    return is_fake and example.layout == torch.strided and not _functorch.is_functorch_wrapped_tensor(example)
+
+
+def example_size(size: Any) -> int | None:
+    """What a size was in the call that was captured. Asking adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size  # type: ignore[no-any-return]
+
+
+def is_fixed_size(size: Any) -> bool:
+    return isinstance(size, int) or bool(size.node.expr.is_Integer)
+
+
+def submodules(module: torch.nn.Module) -> list[Any]:
+    """All below it, in a third of the time of `modules()`."""
+    found = [module]
+    for each in found:
+        found += [child for child in each._modules.values() if child is not None]
+    return found[1:]
+
+
+def has_hooks(modules: Sequence[Any]) -> bool:
+    """Whether calling one of them runs more than its class's forward."""
+    if torch.nn.modules.module._has_any_global_hook():
+        return True
+    for each in modules:
+        if each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks:
+            return True
+        if "forward" in each.__dict__:
+            return True
+    return False
+
+
+def capture_errors() -> tuple[type[Exception], ...]:
+    errors = torch._dynamo.exc
+    return errors.TorchDynamoException, errors.FailOnRecompileLimitHit
+
+
+def without_new_graphs(function: _F) -> _F:
+    """It runs the graphs that Dynamo has for it, and as it is where none fits."""
+    return torch._dynamo.run(function)  # type: ignore[arg-type, no-any-return]
+
+
+def whole_graphs() -> Any:
+    """A context in which Dynamo does not cut a graph at DDP's buckets, which only a compiled backward needs."""
+    if torch.nn.parallel.DistributedDataParallel._active_ddp_module is None:
+        return contextlib.nullcontext()
+    return torch._dynamo.config.patch(optimize_ddp=False)
+
+
+def inductor() -> tuple[Any, Any]:
+    """Its settings, and the base class of a pass."""
+    from torch._inductor import config, custom_graph_pass
+
+    return config, custom_graph_pass.CustomGraphPass
 
 
 # ---- Short cuts on the way to a launch.

@@ -8,12 +8,12 @@ from torch import Tensor
 from ..._spec.operands import forward_results
 from ..._spec.options import Options
 from ..._spec.overlap import check_storage
+from .._dispatch.activation import Activation
 from .._dispatch.autograd import dense
 from .._dispatch.internals import is_plain, view_that_is_no_view
 from .._dispatch.operators import compute_or_show
 from .._dispatch.request import Request, present
 from ._delivery import Delivery
-from ._elementwise import Activation
 from ._parallel import Parallel
 from ._precision import Precision
 
@@ -85,7 +85,7 @@ def _backward(block: Block, saved: Any, needs: Any, doutput: Any, dreturned: Any
 
     dfc2 = precision.operand(every_doutput.wait(), True, True, needs_fc2)
     dactivated = precision.input_gradient(dfc2, precision.weight("fc2_weight", fc2_weight, False))
-    activated, dhidden = block.activation.backward(hidden, dactivated)
+    activated, dhidden = block.activation.backward([hidden], dactivated)
     del dactivated
     dfc1 = precision.operand(dhidden, True, True, needs_fc1)
     dnormalised = precision.input_gradient(dfc1, precision.weight("fc1_weight", fc1_weight, False))

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ..._spec.options import checked_options, one_of
 from ..._spec.overlap import check_storage
+from .._dispatch.activation import Activation
 from .._dispatch.internals import is_plain
 from ._context import Fp8History
 from ._delivery import Deferred, Delivery
-from ._elementwise import Activation, Fp8
 from ._function import Block, BlockFunction
 from ._parallel import Parallel
 from ._precision import Precision, fp8_precision
+from ._quantize import Fp8
 
 Init = Callable[[Tensor], Any]
 _DEFAULT_INIT: Init = functools.partial(torch.nn.init.normal_, mean=0.0, std=0.023)

@@ -12,8 +12,8 @@ from .._dispatch.internals import scaled_mm
 from .._dispatch.kernels import has_kernels
 from .._dispatch.operators import compute_or_show
 from .._dispatch.request import Request, Tensors
-from ._elementwise import Fp8, quantize
 from ._parallel import Parallel
+from ._quantize import Fp8, quantize
 
 _MULTIPLE = 16  # of every size in an FP8 GEMM
 

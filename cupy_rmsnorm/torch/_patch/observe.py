@@ -9,6 +9,7 @@ import copy
 import functools
 import gc
 import inspect
+import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -19,19 +20,25 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._dispatch.internals import autocast_widens_rms_norm
 from .lengths import Length
 from .reads import CONTAINERS, Reads, is_library, is_plain_value
 
 _CASTS = "to type type_as float half bfloat16 double contiguous clone tensor ones ones_like new_ones"
 _VIEWS = "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as getitem"
+_VIEWS += " permute transpose movedim"
 _PRODUCTS = "mul multiply div truediv true_divide pow square sqrt rsqrt reciprocal"
 # Each operator that a recipe can account for, and what it counts as if it may run only so often.
 _OPERATORS = {
     **dict.fromkeys(f"{_CASTS} {_VIEWS} {_PRODUCTS}".split()),
-    **dict.fromkeys(("mean", "sum", "norm", "linalg_vector_norm", "rms_norm"), "reduction"),
+    **dict.fromkeys(("mean", "sum", "var", "norm", "linalg_vector_norm", "normalize"), "reduction"),
+    **dict.fromkeys(("rms_norm", "layer_norm"), "reduction"),
+    "sub": "subtraction",
     **dict.fromkeys(("silu", "sigmoid"), "activation"),
     **dict.fromkeys(("add", "addcmul"), "addition"),
 }
+# Those that CUDA's autocast runs in float32.
+_WIDENED = {"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "linalg_vector_norm", "normalize", "layer_norm"}
 _ABOUT_SHAPE = ("shape", "size", "numel", "ndim", "dim")
 _ABOUT_DTYPE = ("dtype", "is_floating_point", "is_complex", "itemsize", "element_size", "promote_types", "result_type")
 _GPU = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False, "is_meta": False, "get_device": 0}
@@ -57,18 +64,21 @@ class Observer(TorchFunctionMode):
         self.reads, self.reads_shape, self.reads_mode = Reads(), False, False
         self.least_sizes: dict[tuple[int, int], int] = {}
         self.called: set[str] = set()
+        self.floor: float | None = None  # F.normalize's eps, which bounds the length and is not added to it
+        self.autocasts = False  # set it to run the forward as CUDA's autocast would
+        self.autocast_matters = False
         self.reads.may_call(original.forward)  # type: ignore[attr-defined]
         hooks = {"__getattribute__": lambda _, name: self._read(name), "__setattr__": lambda _, *a: self._write(*a)}
         hooks["__getattr__"] = hooks["__getattribute__"]
         self._stand_in: Any = object.__new__(type(original)(original.__name__, (original,), hooks))
 
     def run(
-        self, inputs: Sequence[Tensor], free_axes: int, draw: Callable[[str], Tensor], attributes: dict[str, Any]
+        self, inputs: Sequence[Tensor], free_axes: list[int], draw: Callable[[str], Tensor], attributes: dict[str, Any]
     ) -> tuple[Any, collections.Counter[Any]]:
         """The output, or None if the forward raised, and how often each kind of operator ran.
 
-        `draw` gives what stands for a tensor attribute, and `attributes` stand for others. The first `free_axes` sizes
-        of the inputs would differ in real calls.
+        `draw` gives what stands for a tensor attribute, and `attributes` stand for others. Along `free_axes` the
+        inputs' sizes would differ in real calls.
         """
         self._draw, self._attributes, self._shape, self._free_axes = draw, attributes, inputs[0].shape, free_axes
         self._counts: collections.Counter[Any] = collections.Counter()
@@ -192,7 +202,8 @@ class Observer(TorchFunctionMode):
             return function(*args, **kwargs)
         if name in _ABOUT_SHAPE:
             return self._about_shape(name, function(*args, **kwargs), *args, *kwargs.values())
-        name = re.sub(r"^__[ri]?(add|mul|div|truediv|pow)__$", r"\1", name).strip("_")
+        is_reciprocal = name in ("__rdiv__", "__rtruediv__")
+        name = re.sub(r"^__[ri]?(add|sub|mul|div|truediv|pow)__$", r"\1", name).strip("_")
         indices = args[1] if name == "getitem" and isinstance(args[1], tuple) else args[1:2] * (name == "getitem")
         if name not in _OPERATORS or not all(i is None or i is ... or i == slice(None) for i in indices):
             self._refuse(f"runs {'indexing' if indices else name}, which the kernels do not")
@@ -200,15 +211,24 @@ class Observer(TorchFunctionMode):
             self._refuse("turns autocast on")
         self._account_for([*args, *kwargs.values()])
         self._counts[_OPERATORS[name]] += 1
-        self._counts["addition"] += name == "rms_norm"  # of eps
+        self._counts["addition"] += name in ("rms_norm", "layer_norm")  # of eps
         self.called.add(name)
+        if name == "normalize":
+            self.floor = kwargs["eps"]
+        if name in _WIDENED or is_reciprocal or (name == "rms_norm" and autocast_widens_rms_norm()):
+            args, kwargs = [*map(self._widened, args)], {key: self._widened(value) for key, value in kwargs.items()}
         result = function(*map(_on_cpu, args), **{key: _on_cpu(value) for key, value in kwargs.items()})
         if not isinstance(result, Tensor):
             self._refuse(f"branches on {name}")
         if name == "squeeze" and (len(args) + len(kwargs) == 1 or result.ndim == args[0].ndim):
-            self._note_least(range(self._free_axes), 2)  # it would drop an axis of another input
+            self._note_least(self._free_axes, 2)  # it would drop an axis of another input
         self._known[id(result)] = result
         return result
+
+    def _widened(self, value: Any) -> Any:
+        is_narrow = isinstance(value, Tensor) and value.itemsize == 2
+        self.autocast_matters |= is_narrow
+        return value.float() if is_narrow and self.autocasts else value
 
     def _account_for(self, values: Sequence[Any]) -> None:
         if any(isinstance(value, Tensor) and id(value) not in self._known for value in values):
@@ -219,14 +239,15 @@ class Observer(TorchFunctionMode):
         if name in ("ndim", "dim"):
             return answer
         # A probe's free sizes differ from each other and from the weight's, so a value says where it came from.
-        free = {size: frozenset([at]) for at, size in enumerate(self._shape[: self._free_axes])}
-        is_fixed = functools.partial(_divides, self._shape[self._free_axes :].numel())
+        free = {self._shape[axis]: frozenset([axis]) for axis in self._free_axes}
+        width = math.prod(size for axis, size in enumerate(self._shape) if axis not in self._free_axes)
+        is_fixed = functools.partial(_divides, width)
         lengths = [
             n if n not in free and is_fixed(n) else Length.of(n, free.get(n), self._compared) for n in tensor.shape
         ]
         if name == "numel":
             varies = any(isinstance(n, Length) for n in lengths)
-            return Length.of(answer, frozenset(range(self._free_axes)), self._compared) if varies else answer
+            return Length.of(answer, frozenset(self._free_axes), self._compared) if varies else answer
         return torch.Size(lengths) if axis is None else lengths[axis]
 
     def _compared(self, axes: frozenset[int] | None, other: Any) -> None:

@@ -1,8 +1,6 @@
-"""The class that a patched module takes, and its forward."""
+"""A patched norm's class, and its forward."""
 
-import functools
 import logging
-import types
 from typing import Any, NamedTuple
 
 import torch
@@ -11,23 +9,22 @@ from torch.compiler import is_dynamo_compiling
 
 from .._dispatch.internals import guards_suffice, own_parameters
 from .._dispatch.kernels import has_kernels, prepared, share
+from .classes import Swapped, swapped_class
+from .recipe import Settings
 from .verdict import Verdict, judge, refusal
 
-# The first is pickled: a dict of patch's options. Version 0.1 kept its whole recipe there; the rest is ignored.
+# The first is pickled: Settings as a dict. Version 0.1 kept its whole recipe there; the rest is ignored.
 OPTIONS, _STATE, _PROBES = "_cupy_rmsnorm", "_cupy_rmsnorm_state", "_cupy_rmsnorm_probes"
-ATTRIBUTES = (OPTIONS, _STATE, _PROBES)
 _MOST_PROBES = 16
 
 
 class _State(NamedTuple):
     verdict: Verdict
-    memory_efficient: bool
+    settings: Settings
 
 
-class Patched(torch.nn.Module):
-    """Goes in front of a norm's own class, in a subclass of the same name: initialisers match on that."""
-
-    _unpatched_class: type
+class Patched(Swapped):
+    _own_attributes = (OPTIONS, _STATE, _PROBES, *Swapped._own_attributes)
     _cupy_rmsnorm_state: _State | None = None
 
     def extra_repr(self) -> str:
@@ -41,28 +38,18 @@ class Patched(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if OPTIONS in state:
-            adopt(self, judge(self, self._unpatched_class, at_rest=True)[0], state[OPTIONS]["memory_efficient"])
+            settings = Settings(**{name: value for name, value in state[OPTIONS].items() if name in Settings._fields})
+            adopt(self, judge(self, self._unpatched_class, at_rest=True)[0], settings)
 
 
-def adopt(module: Any, verdict: Verdict, memory_efficient: bool) -> _State:
-    state = _State(verdict, memory_efficient)
-    vars(module).update({OPTIONS: {"memory_efficient": memory_efficient}, _STATE: state})
+def adopt(module: Any, verdict: Verdict, settings: Settings) -> _State:
+    state = _State(verdict.under(settings), settings)
+    vars(module).update({OPTIONS: settings._asdict(), _STATE: state})
     return state
 
 
-@functools.cache
 def patched_class(original: Any) -> type:
-    call, own = _call, original.forward
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return call(self, original, args, kwargs)
-
-    # To TorchScript, which compiles the source that `wraps` points to, it must have that source's globals too.
-    names = getattr(own, "__globals__", {})
-    wrapper = functools.wraps(own)(types.FunctionType(forward.__code__, names, closure=forward.__closure__))
-    members = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_unpatched_class": original}
-    members["__jit_ignored_attributes__"] = [*getattr(original, "__jit_ignored_attributes__", ()), *ATTRIBUTES]
-    return type(original)(original.__name__, (Patched, original), members | {"forward": wrapper})  # type: ignore[no-any-return]
+    return swapped_class(original, Patched, _call)
 
 
 def _blank(original: type) -> Any:
@@ -71,6 +58,13 @@ def _blank(original: type) -> Any:
 
 
 _blank.__module__ = __package__
+
+
+def refresh(module: Any) -> None:
+    """Probe it again if what it reads has changed, which a captured forward cannot do."""
+    state, original = getattr(module, _STATE), module._unpatched_class
+    if state is not None and _tensors(module, original, state.verdict) is None:
+        _judged_again(module, original, state)
 
 
 def _call(module: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -105,7 +99,9 @@ def _on_kernels(module: Any, original: Any, state: _State, args: tuple[Any, ...]
     weight, bias = tensors.get(recipe.weight), tensors.get(recipe.bias)
     if x is None or any(name not in by_keyword for name in kwargs) or not recipe.serves(x, gate, weight, bias):
         return None
-    norm = recipe.norm(x, gate, weight, state.memory_efficient)
+    norm = recipe.norm(x, gate, weight, state.settings.memory_efficient)
+    if is_dynamo_compiling():
+        module._ask_for_fusion()
     y = recipe.apply(norm, x, gate, weight, bias)
     if guards_suffice() and recipe.is_usual and own_parameters(module).get(recipe.weight) is weight:
         share((norm, is_grad_enabled()), (state, is_grad_enabled(), torch.is_autocast_enabled()), x, weight)
@@ -137,6 +133,7 @@ def _judged_again(module: Any, original: Any, state: _State) -> _State:
     vars(module)[_PROBES] = probes = vars(module).get(_PROBES, 0) + took_a_probe
     if probes > _MOST_PROBES:
         verdict = refusal(original, "what its forward reads keeps changing")
+    verdict = verdict.under(state.settings)
     if verdict.recipe is None and state.verdict.recipe is not None:
         logging.getLogger("cupy_rmsnorm").warning("%s now runs its own forward: %s", original.__name__, verdict.reason)
-    return adopt(module, verdict, state.memory_efficient)
+    return adopt(module, verdict, state.settings)

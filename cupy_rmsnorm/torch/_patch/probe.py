@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..._spec.options import from_text
 from .._dispatch.formula import Formula
-from .._dispatch.internals import autocast_widens_rms_norm
 from .._dispatch.norm import Norm
+from .agreement import agree
 from .observe import Observer, Unrecognised
 from .recipe import Recipe
 
@@ -25,6 +25,14 @@ _USUAL_DTYPES = ((_F32, _F32), (_BF16, _BF16), (_BF16, _F32), (_F32, _BF16), (_F
 _ROWS = ((), (11,), (3, 7), (3, 5, 7), (3, 5, 2, 7))
 _ANY_WIDTH = (96,)
 _MOST_ELEMENTS = 1 << 20
+# Where the normalised axis is, and the other sizes of a first probe.
+_LAYOUTS: tuple[tuple[int | None, tuple[int, ...]], ...] = (
+    (None, _ROWS[2]),
+    (1, _ROWS[3]),
+    (1, _ROWS[4]),
+    (1, _ROWS[2]),
+)
+_FEW_16_BIT_ROUNDINGS = 0.03
 
 
 class _Trial(NamedTuple):
@@ -34,6 +42,7 @@ class _Trial(NamedTuple):
     attributes: dict[str, Any]
     output: Any  # None if the forward raised, or wrote into its arguments
     counts: collections.Counter[Any]
+    is_widened: bool  # as by autocast
 
 
 def _by_formula(norm: Norm, x: Tensor, weight: Any, bias: Any, gate: Any = None) -> list[Tensor]:
@@ -41,14 +50,8 @@ def _by_formula(norm: Norm, x: Tensor, weight: Any, bias: Any, gate: Any = None)
     return [Formula(from_text(norm.options), given).forward(("y",))["y"]]
 
 
-def _agree(found: Any, wanted: Tensor, tolerance: float = 1e-5) -> bool:
-    """Nearly every element agrees to the precision of the sums; a few may round the other way."""
-    if not isinstance(found, Tensor) or found.shape != wanted.shape or found.dtype != wanted.dtype:
-        return False
-    tolerance *= 1e-7 if wanted.dtype == _F64 else 1
-    found, wanted = found.detach().double(), wanted.detach().double()
-    error = (found - wanted).abs() / (wanted.abs() + 0.1 * wanted.abs().mean(-1, keepdim=True) + 1e-30)
-    return bool((error > tolerance).double().mean() < 0.01 and error.max() < 0.1)
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape if len(shape) == 1 else tuple(size for size in shape if size != 1)
 
 
 class Prober:
@@ -61,10 +64,12 @@ class Prober:
         self.signature = list(inspect.signature(observer.original.forward).parameters.values())[1:]  # type: ignore[attr-defined]
         self.random = torch.Generator().manual_seed(0)
         self.shape = self._shape_from(shapes)
-        self.is_rms_norm = False  # in float32, on one probe
+        self.axis, self.rows = _LAYOUTS[0]
+        self.is_norm = False  # in float32, on one probe
 
     def _shape_from(self, shapes: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-        shape = self.declared or max((shape for shape in shapes.values() if len(shape) == 1), default=_ANY_WIDTH)
+        vectors = (shape for shape in map(_squeezed, shapes.values()) if len(shape) == 1)
+        shape = self.declared or max(vectors, default=_ANY_WIDTH)
         return shape if 2 <= math.prod(shape) <= _MOST_ELEMENTS else _ANY_WIDTH
 
     def trial(
@@ -77,7 +82,8 @@ class Prober:
             return torch.randn(sizes, generator=self.random, dtype=_F32, device="cpu")
 
         def draw(name: str) -> Tensor:
-            if (own := self.reads.tensors[name]) != self.shape and not (len(own) == 1 and own[0] <= _MOST_ELEMENTS):
+            own = self.reads.tensors[name]
+            if own != self.shape and not (len(_squeezed(own)) == 1 and math.prod(own) <= _MOST_ELEMENTS):
                 raise Unrecognised(f"its forward uses the tensor {name}, which is no weight or bias")
             if name not in parameters:
                 parameters[name] = random(*own).to(dtypes[2] or _F32).requires_grad_()
@@ -87,31 +93,38 @@ class Prober:
         # A mean shows centring, small rows show eps, and large ones show clamps.
         sizes = torch.logspace(3, -2 if _F16 in dtypes else -7, math.prod(rows), dtype=_F32, device="cpu")
         shape = shape or self.shape
-        x = ((random(*rows, *shape) + 0.5) * sizes.view(*rows, *[1] * len(shape))).to(dtypes[0]).requires_grad_()
+        x = (random(*rows, *shape) + 0.5) * sizes.view(*rows, *[1] * len(shape))
+        x = x.movedim(-1, self.axis or -1).contiguous().to(dtypes[0]).requires_grad_()
         has_gate = len(self.signature) == 2 and dtypes[1]
-        gate = (2 * random(*rows, *shape)).to(dtypes[1]).requires_grad_() if has_gate else None
+        gate = (2 * random(*x.shape)).to(dtypes[1]).requires_grad_() if has_gate else None
         copies = [(tensor.clone(), tensor) for tensor in (x, gate) if tensor is not None]
-        free_axes = len(rows) + (not (self.reads.tensors or self.declared or self.shape != _ANY_WIDTH))
+        fixed = len(shape) * bool(self.reads.tensors or self.declared or self.shape != _ANY_WIDTH)
+        start = self.axis or len(rows)
+        free_axes = [axis for axis in range(x.ndim) if not start <= axis < start + fixed]
         attributes = {"training": True} | attributes
         output, counts = self.observer.run([given for given, _ in copies], free_axes, draw, attributes)
         is_unchanged = all(torch.equal(given, kept) for given, kept in copies)
-        return _Trial(x, gate, parameters, attributes, output if is_unchanged else None, counts)
+        return _Trial(
+            x, gate, parameters, attributes, output if is_unchanged else None, counts, self.observer.autocasts
+        )
 
     def predict(self, recipe: Recipe, trial: _Trial) -> Tensor:
         weight, bias = (trial.parameters.get(name or "") for name in (recipe.weight, recipe.bias))
-        return recipe.apply(
-            recipe.norm(trial.x, trial.gate, weight, False), trial.x, trial.gate, weight, bias, _by_formula
-        )
+        norm = recipe.norm(trial.x, trial.gate, weight, False, trial.is_widened)
+        return recipe.apply(norm, trial.x, trial.gate, weight, bias, _by_formula)
 
     def explains(self, recipe: Recipe, trial: _Trial) -> bool:
         if trial.output is None or trial.parameters.keys() != {recipe.weight, recipe.bias} - {None}:
             return False
-        return _agree(trial.output, self.predict(recipe, trial)) and not self.surplus(recipe, trial)
+        is_narrow = any(t is not None and t.itemsize == 2 for t in (trial.x, trial.gate, *trial.parameters.values()))
+        tolerance = [_FEW_16_BIT_ROUNDINGS] if is_narrow and not (recipe.is_exact or trial.is_widened) else []
+        return agree(trial.output, self.predict(recipe, trial), *tolerance) and not self.surplus(recipe, trial)
 
     def surplus(self, recipe: Recipe, trial: _Trial) -> str | None:
         """A kind of operator that ran more often than the recipe accounts for."""
         additions = 1 + bool(recipe.weight_offset) + bool(recipe.bias)
-        allowed = {"reduction": 1, "activation": trial.gate is not None, "addition": additions}
+        allowed = {"reduction": 1 + recipe.centered, "activation": trial.gate is not None, "addition": additions}
+        allowed["subtraction"] = 2 * recipe.centered  # of the mean, once for the variance and once for the result
         return next((kind for kind, count in allowed.items() if trial.counts[kind] > count), None)
 
     def explains_gradients(self, recipe: Recipe, trial: _Trial) -> bool:
@@ -121,34 +134,43 @@ class Prober:
         dy = torch.randn(trial.output.shape, generator=self.random, dtype=_F32, device="cpu")
         found = torch.autograd.grad(trial.output, leaves, dy, allow_unused=True)
         wanted = torch.autograd.grad(self.predict(recipe, trial), leaves, dy)
-        return all(_agree(a, b, 1e-2) for a, b in zip(found, wanted, strict=True))
+        return all(agree(a, b, 1e-2) for a, b in zip(found, wanted, strict=True))
 
     def structures(self) -> Iterator[Recipe]:
         """Candidates that differ in float32, made of what the forward read."""
         values = [*self.reads.attributes.values(), *(value for *_, value in self.reads.outside), *self.reads.constants]
         epsilons = [*dict.fromkeys(float(v) for v in values if isinstance(v, float) and 0 <= v < 1), None, 0.0]
-        names = [name for name, shape in self.reads.tensors.items() if shape == self.shape]
+        if has_floor := self.observer.floor is not None:
+            epsilons = [(self.observer.floor or 0) ** 2 / math.prod(self.shape)]
+        names = [name for name, shape in self.reads.tensors.items() if self._fits(shape)]
+        common: Any = {
+            "centered": not self.observer.called.isdisjoint(("sub", "layer_norm")),
+            "axis": self.axis,
+            "flattens": any(self.reads.tensors[name] != self.shape for name in names),
+            "has_floor": has_floor,
+            "is_exact": not has_floor,
+        }
+        if common["centered"] and len(self.signature) == 2:
+            return
         parameters = [*itertools.permutations([*names, None], 2), (None, None)]
         width = self.shape[-1]
-        divisors = [n for n in values if type(n) is int and 1 < n < width and width % n == 0]
+        divisors = [n for n in values if type(n) is int and 1 < n < width and width % n == 0 and not self.axis]
         group_sizes = [None, *dict.fromkeys(size for n in divisors for size in (n, width // n))]
         gates = itertools.product(("silu", "sigmoid"), (False, True)) if len(self.signature) == 2 else [(None, False)]
         for (weight, bias), eps, size, gating in itertools.product(parameters, epsilons, group_sizes, gates):
             for offset in (0.0, 1.0) if weight else (0.0,):
-                yield Recipe(weight, bias, eps, self.shape, size, offset, *gating)
+                yield Recipe(weight, bias, eps, self.shape, size, offset, *gating, **common)
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        return self.shape in (shape, _squeezed(shape))
 
     def recipe(self) -> Recipe:
         if not 1 <= len(self.signature) <= 2 or any(p.kind is not p.POSITIONAL_OR_KEYWORD for p in self.signature):
             raise Unrecognised("its forward takes more than an input and a gate")
-        first = self.trial(_ROWS[2])
-        if self.reads.tensors and self.shape != (shape := self._shape_from(self.reads.tensors)):
-            self.shape, first = shape, self.trial(_ROWS[2], shape=shape)
-        if first.output is None:
-            raise Unrecognised("its forward refuses a probe of shape (batch, tokens, width), or writes into it")
-        recipe = self._structure(first)
-        self.is_rms_norm = True
+        recipe = self._structure()
+        self.is_norm = True
         modes = (True, False) if self.observer.reads_mode else (True,)
-        for trial in (self.trial(_ROWS[2], training=mode) for mode in modes):
+        for trial in (self.trial(self.rows, training=mode) for mode in modes):
             if not self.explains(recipe, trial):
                 raise Unrecognised("what it computes depends on its mode")
             if not self.explains_gradients(recipe, trial):
@@ -156,16 +178,31 @@ class Prober:
         with torch.no_grad():
             return self._with_its_calls(self._with_rounding(recipe))
 
-    def _structure(self, trial: _Trial) -> Recipe:
-        with torch.no_grad():
-            recipe = next((each for each in self.structures() if _agree(trial.output, self.predict(each, trial))), None)
+    def _structure(self) -> Recipe:
+        """It also settles the layout of all later trials."""
+        recipe, has_run, is_plain = None, False, len(self.shape) == 1 and len(self.signature) == 1
+        for self.axis, self.rows in _LAYOUTS if is_plain else _LAYOUTS[:1]:
+            trial = self.trial(self.rows)
+            if self.reads.tensors and self.shape != (shape := self._shape_from(self.reads.tensors)):
+                self.shape, trial = shape, self.trial(self.rows, shape=shape)
+            if trial.output is not None:
+                with torch.no_grad():
+                    found = (each for each in self.structures() if agree(trial.output, self.predict(each, trial)))
+                    recipe, has_run = next(found, None), True
+            if recipe:
+                break
+        if not has_run:
+            raise Unrecognised("its forward refuses a probe of shape (batch, tokens, width), or writes into it")
         for name, shape in self.reads.tensors.items():
-            if name not in (recipe.weight, recipe.bias) if recipe else shape != self.shape:
+            if name not in (recipe.weight, recipe.bias) if recipe else not self._fits(shape):
                 raise Unrecognised(f"its forward uses the tensor {name}, which is no weight or bias")
         if recipe is None:
-            raise Unrecognised("it does not compute an RMSNorm over the last axis")
+            raise Unrecognised("it does not compute an RMSNorm or a LayerNorm over the last axis or the channels")
         if kind := self.surplus(recipe, trial):
             raise Unrecognised(f"its forward runs one {kind} more than an RMSNorm does")
+        if "layer_norm" in self.observer.called:  # later code may count on it, to take a view
+            order = "contiguous" if trial.output.is_contiguous() else "channels last"
+            return dataclasses.replace(recipe, fixed_order=order)
         return recipe
 
     def _exact_eps(self, recipe: Recipe) -> tuple[Recipe, dict[str, float]]:
@@ -176,15 +213,20 @@ class Prober:
 
     def _with_rounding(self, recipe: Recipe) -> Recipe:
         exact, attributes = self._exact_eps(recipe)
-        rows = (3, max(7, 1024 // math.prod(self.shape)) | 1)
+        rows = (*self.rows[:-1], max(7, 1024 // math.prod(self.shape)) | 1)
         trials = [self.trial(rows, (x, x, parameters), **attributes) for x, parameters in _USUAL_DTYPES]
-        for rounding, output, offset_is_rounded in itertools.product(
-            ("once", "before_weight"), ("input", "promoted", "narrow weight"), (False, True)[: 1 + bool(recipe.weight)]
+        for is_exact, rounding, output, offset_is_rounded in itertools.product(
+            dict.fromkeys((recipe.is_exact, False)),
+            ("once", "before_weight"),
+            ("input", "promoted", "narrow weight"),
+            (False, True)[: 1 + bool(recipe.weight)],
         ):
             choice: Any = {"rounding": rounding, "output": output, "offset_is_rounded": offset_is_rounded}
-            if all(t.output is None or self.explains(dataclasses.replace(exact, **choice), t) for t in trials):
-                return dataclasses.replace(recipe, **choice)
-        raise Unrecognised("it is an RMSNorm in float32, but rounds in a way that the kernels do not")
+            tried = dataclasses.replace(exact, is_exact=is_exact, **choice)
+            # Squares that are taken in float16 overflow.
+            if all(t.output is None or self.explains(tried, t) or (t.x.dtype == _F16 and not is_exact) for t in trials):
+                return dataclasses.replace(tried, eps=recipe.eps)
+        raise Unrecognised("it is a norm in float32, but rounds in a way that the kernels do not")
 
     def _with_its_calls(self, recipe: Recipe) -> Recipe:
         """Only a probe that ran and agreed lets such a call through."""
@@ -206,23 +248,25 @@ class Prober:
                 kinds, [*kinds * is_gated, *[None] * may_lack_gate], kinds if has_parameters else [None]
             )
         ]
-        dtypes = [each for each in every if agrees(_ROWS[2], each)]
+        dtypes = [each for each in every if agrees(self.rows, each)]
         if every[0] not in dtypes:
             raise Unrecognised("what it computes depends on its mode")
         # A forward that never looks at the shape cannot treat dtypes differently at another rank.
         ranks = [
             len(rows) + len(self.shape)
-            for rows in _ROWS
+            for rows in _ROWS[bool(self.axis) :]
             if agrees(rows, dtypes[0]) and all(agrees(rows, each) for each in dtypes[1:] * self.observer.reads_shape)
         ]
         is_any_width = not (has_parameters or self.declared or recipe.group_size) and agrees(
-            _ROWS[2], dtypes[0], (250,)
+            self.rows, dtypes[0], (250,)
         )
+        self.observer.autocasts = self.observer.autocast_matters
+        widened = tuple(each for each in every if agrees(self.rows, each)) if self.observer.autocasts else None
         return dataclasses.replace(
             recipe,
-            shape=None if is_any_width else recipe.shape,
+            shape=None if is_any_width and not recipe.has_floor else recipe.shape,
             dtypes=tuple(dtypes),
             ranks=tuple(ranks),
             least_sizes=tuple((*key, least) for key, least in self.observer.least_sizes.items()),
-            widens_under_autocast="rms_norm" in self.observer.called and autocast_widens_rms_norm(),
+            widened_dtypes=widened,
         )

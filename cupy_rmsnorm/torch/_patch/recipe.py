@@ -2,13 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch.norm import RMS, Norm, gated_norm, plain_norm
+from .._dispatch.norm import Norm, gated_norm, plain_norm
 from .._dispatch.route import normalize
+
+
+class Settings(NamedTuple):
+    """Those of patch's options that a norm keeps. They are pickled by name."""
+
+    memory_efficient: bool = False
+    layer_norms: bool = False
+    exact: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +24,17 @@ class Recipe:
     weight: str | None  # attribute names
     bias: str | None
     eps: float | None
-    shape: tuple[int, ...] | None  # None: the input's last axis, however wide
+    shape: tuple[int, ...] | None  # None: one axis, however wide
     group_size: int | None
     weight_offset: float
     activation: str | None
     gate_first: bool
+    centered: bool = False
+    axis: int | None = None  # 1 for channels first
+    flattens: bool = False  # a weight of a shape like (C, 1, 1)
+    has_floor: bool = False  # eps stands for F.normalize's least length
+    is_exact: bool = True  # or else it rounds otherwise in 16 bits
+    fixed_order: str | None = None  # of the result in memory, whatever the input's: "contiguous" or "channels last"
     offset_is_rounded: bool = False  # to the weight's dtype
     rounding: str = "once"
     output: str = "input"  # its dtype: that, "promoted" with the weight's, or "narrow weight" as in T5
@@ -29,10 +43,32 @@ class Recipe:
     dtypes: tuple[tuple[Any, ...], ...] = ()  # of the input, the gate and the parameters; None where absent
     ranks: tuple[int, ...] = ()
     least_sizes: tuple[tuple[int, int, int], ...] = ()  # a rank, an axis, and its least size
-    widens_under_autocast: bool = False
+    # If CUDA's autocast changes the forward, the dtypes for which it then computes and returns float32.
+    widened_dtypes: tuple[tuple[Any, ...], ...] | None = None
+
+    def under(self, settings: Settings) -> "Recipe | str":
+        """As much of it as the settings allow, or which setting it lacks."""
+        is_loose = settings.exact and not self.is_exact
+        # Vision models leave a norm's precision to autocast, under which it is float32's.
+        serves_float32 = self.axis is not None and not self.has_floor
+        lacking = {
+            "layer_norms=True": self.centered and not settings.layer_norms and "it is a LayerNorm",
+            "exact=False": is_loose and not serves_float32 and "it rounds in a way that the kernels do not",
+        }
+        if lacking := {setting: why for setting, why in lacking.items() if why}:
+            return f"{', and '.join(map(str, lacking.values()))}; {' with '.join(lacking)} would take it"
+        wide = tuple(each for each in self.dtypes if all(dtype is None or dtype.itemsize > 2 for dtype in each))
+        return dataclasses.replace(self, dtypes=wide) if is_loose else self
+
+    def _is_widened(self, x: Tensor, gate: Any, parameter: Any) -> bool:
+        if self.widened_dtypes is None or not torch.is_autocast_enabled("cuda"):
+            return False
+        return any(each is not None and each.itemsize == 2 for each in (x, gate, parameter))
 
     def serves(self, x: Tensor, gate: Any, weight: Any, bias: Any) -> bool:
-        if x.ndim not in self.ranks or (self.shape and tuple(x.shape[-len(self.shape) :]) != self.shape):
+        if x.ndim not in self.ranks:
+            return False
+        if self.shape and tuple(x.shape[self.axis or -len(self.shape) :][: len(self.shape)]) != self.shape:
             return False
         if gate is not None and not (isinstance(gate, Tensor) and gate.shape == x.shape):
             return False
@@ -42,29 +78,43 @@ class Recipe:
         for rank, axis, least in self.least_sizes:
             if x.ndim == rank and x.shape[axis] < least:
                 return False
-        if self.widens_under_autocast and x.itemsize == 2 and torch.is_autocast_enabled(x.device.type):
-            return False
         dtypes = (x.dtype, None if gate is None else gate.dtype, None if parameter is None else parameter.dtype)
-        return dtypes in self.dtypes
+        return dtypes in ((self.widened_dtypes or ()) if self._is_widened(x, gate, parameter) else self.dtypes)
 
-    def norm(self, x: Tensor, gate: Any, weight: Any, memory_efficient: bool) -> Norm:
+    def norm(self, x: Tensor, gate: Any, weight: Any, memory_efficient: bool, widened: bool = False) -> Norm:
         rounding, out_dtype = self.rounding, None
-        if weight is not None and weight.dtype != x.dtype and self.output != "input":
+        if widened or self._is_widened(x, gate, weight):
+            rounding, out_dtype = "once", torch.float32
+        elif weight is not None and weight.dtype != x.dtype and self.output != "input":
             out_dtype = torch.promote_types(x.dtype, weight.dtype)
             if self.output == "narrow weight":
                 out_dtype, rounding = (weight.dtype, rounding) if weight.itemsize == 2 else (out_dtype, "once")
-        shape = (self.group_size,) if self.group_size else self.shape or (x.shape[-1],)
-        axis = post_activation = None
+        shape = (self.group_size,) if self.group_size else self.shape or (x.shape[self.axis or -1],)
+        post_activation = None
         offset = 0.0 if self.offset_is_rounded else self.weight_offset
         if gate is None:
             return plain_norm(
-                shape, self.eps, offset, rounding, out_dtype, memory_efficient, RMS, axis, post_activation
+                shape,
+                self.eps,
+                offset,
+                rounding,
+                out_dtype,
+                memory_efficient,
+                self.centered,
+                self.axis,
+                post_activation,
             )
         return gated_norm(shape, self.eps, offset, rounding, out_dtype, False, self.activation, self.gate_first)
 
     def apply(
         self, norm: Norm, x: Any, gate: Any, weight: Any, bias: Any, normalize: Callable[..., Any] = normalize
     ) -> Tensor:
+        if self.flattens:
+            weight, bias = [each if each is None else each.flatten() for each in (weight, bias)]
+        if self.fixed_order == "channels last":
+            x = x if x.movedim(1, -1).is_contiguous() else x.movedim(1, -1).contiguous().movedim(-1, 1)
+        elif self.fixed_order and not x.is_nested:
+            x = x.contiguous()
         if self.offset_is_rounded:
             weight = weight + self.weight_offset
         if size := self.group_size:
@@ -78,25 +128,33 @@ class Recipe:
     @property
     def is_usual(self) -> bool:
         """Whether the kernels get just the input and the weight, and dtypes and the rank decide if it serves."""
-        is_more = self.bias or self.activation or self.group_size or self.offset_is_rounded
-        return self.weight is not None and not (is_more or self.least_sizes)
+        is_more = self.bias or self.activation or self.group_size or self.offset_is_rounded or self.flattens
+        return self.weight is not None and not (is_more or self.fixed_order or self.least_sizes)
 
     def summary(self, memory_efficient: bool) -> str:
         words = ["rounds once" if self.rounding == "once" else "rounds before the weight"]
         other_ranks = [str(rank) for rank in range(2, 5) if rank not in self.ranks and rank >= len(self.shape or ())]
+        serves_16_bits = any(x_dtype.itemsize == 2 for x_dtype, *_ in self.dtypes)
         for applies, text in (
+            (self.centered, "LayerNorm"),
+            (self.axis, "channels first"),
+            (not self.is_exact and serves_16_bits, "inexact: rounds otherwise than its own forward in 16 bits"),
+            (
+                not (self.is_exact or serves_16_bits),
+                "keeps its own forward for 16-bit inputs outside autocast, which exact=False would take",
+            ),
             (not self.weight, "no weight"),
             (self.weight_offset, "1 + weight"),
             (self.bias, "bias"),
             (self.output == "narrow weight", "output in a 16-bit weight's dtype"),
             (self.group_size, f"groups of {self.group_size}"),
             (self.activation, f"{self.activation} gate {'before' if self.gate_first else 'after'}"),
-            (other_ranks, f"keeps its own forward for inputs of rank {' and '.join(other_ranks)}"),
+            (other_ranks and not self.axis, f"keeps its own forward for inputs of rank {' and '.join(other_ranks)}"),
             (
                 any(least > 1 for *_, least in self.least_sizes),
                 "keeps its own forward for sizes of 1 that it tests for",
             ),
-            (self.widens_under_autocast, "keeps its own forward for 16-bit inputs under autocast"),
+            (self.widened_dtypes == (), "keeps its own forward for 16-bit inputs under autocast"),
             (memory_efficient and not self.activation, "memory-efficient"),
         ):
             words += [text] if applies else []

@@ -1,107 +1,102 @@
 """Putting a loaded model's norms on our kernels, and taking them off again."""
 
-import functools
+import fnmatch
 import re
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import torch
 
-from .patched import ATTRIBUTES, Patched, adopt, patched_class
+from ..._spec.options import one_of
+from .classes import FUSION, Swapped, become, keepers_of_forward
+from .patched import Patched, adopt, patched_class
+from .recipe import Settings
 from .report import Entry, PatchReport
 from .verdict import Verdict, judge, refusal
 
 _NAMED_LIKE_A_NORM = re.compile(r"(?i)rms|norm(?!al)")
-_MODULE_ATTRIBUTES = vars(torch.nn.Module()).keys()
 
 
-def patch(model: torch.nn.Module, *, memory_efficient: bool = False) -> PatchReport:
-    """Put every RMSNorm of a model on our kernels, in place, and report what was changed and what was left.
+def patch(
+    model: Any, *, memory_efficient: bool = False, layer_norms: bool = False, exact: bool = True, fuse: bool = False,
+    exclude: str | Iterable[str] = (),
+) -> PatchReport:  # fmt: skip
+    """Put every RMSNorm of a model, or of a diffusers pipeline, on our kernels, in place, and report what was done.
 
     A module is recognised by watching its own forward run on probes. It is left alone unless the kernels do all that it
-    does and round as it does. Its parameters, hooks and state-dict keys stay as they are. Gated norms ignore
-    `memory_efficient`.
+    does and round as it does. Its parameters, hooks and state-dict keys stay as they are.
+
+    `layer_norms` also takes LayerNorms, and `exact=False` norms that round otherwise in 16 bits. `fuse` implies
+    `layer_norms`, and folds into each norm what stands next to it. `exclude` is glob patterns: a module whose name
+    matches is left, with all below it. Gated norms ignore `memory_efficient`. A second call replaces the first.
     """
+    flags = {"layer_norms": layer_norms, "exact": exact, "fuse": fuse}
+    layer_norms, exact, fuse = (one_of(name, value, (False, True)) for name, value in flags.items())
+    settings, roots = Settings(bool(memory_efficient), layer_norms or fuse, exact), _roots(model)
+    excluded = _excluded(roots, [exclude] if isinstance(exclude, str) else list(exclude))
+    unpatch(model)
     patched, left = [], []
-    for name, module in _modules_of(model):
-        class_name, verdict = type(module).__name__, _verdict(module)
-        if verdict.recipe or isinstance(module, Patched):
-            adopt(module, verdict, bool(memory_efficient))
-        if verdict.recipe:
+    for name, module in _named_modules(roots):
+        original = cast(Any, module._unpatched_class if isinstance(module, Patched) else type(module))
+        verdict = refusal(original, "it is excluded") if module in excluded else _verdict(module, original)
+        if (verdict := verdict.under(settings)).recipe:
+            adopt(module, verdict, settings)
             if not isinstance(module, Patched):
-                _become(module, patched_class(cast(type, type(module))))
-            patched.append(Entry(name, class_name, verdict.recipe.summary(memory_efficient)))
-        elif verdict.is_near or any(_NAMED_LIKE_A_NORM.search(each.__name__) for each in type(module).__mro__):
-            left.append(Entry(name, class_name, verdict.reason))
-    return PatchReport(tuple(patched), tuple(left))
+                become(module, patched_class(original))
+            patched.append(Entry(name, original.__name__, verdict.recipe.summary(memory_efficient)))
+        elif verdict.is_near or any(_NAMED_LIKE_A_NORM.search(each.__name__) for each in original.__mro__):
+            left.append(Entry(name, original.__name__, verdict.reason))
+    if not fuse:
+        return PatchReport(tuple(patched), tuple(left))
+
+    from .blocks import Fusion  # it imports Dynamo, which takes a second
+
+    fusion = Fusion()
+    for root in roots.values():
+        fusion.take_blocks_of(root, excluded)
+    for _, module in _named_modules(roots):
+        if isinstance(module, Patched) and module not in excluded:
+            vars(module)[FUSION] = fusion
+    return PatchReport(tuple(patched), tuple(left), fusion.ledger)
 
 
-def unpatch(model: torch.nn.Module) -> None:
+def unpatch(model: Any) -> None:
     """Undo `patch`."""
-    for _, module in _modules_of(model):
-        if isinstance(module, Patched):
-            for name in ATTRIBUTES:
-                vars(module).pop(name, None)
-            # If another library has subclassed it since, as FSDP does, the class stays and forward falls through.
-            if type(module) is patched_class(module._unpatched_class):
-                _become(module, module._unpatched_class)
+    for _, module in _named_modules(_roots(model)):
+        if isinstance(module, Swapped):
+            module._restore()
 
 
-def _modules_of(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    return list(model.named_modules())
+def _roots(model: Any) -> dict[str, torch.nn.Module]:
+    if isinstance(model, torch.nn.Module):
+        return {"": model}
+    if not isinstance(components := getattr(model, "components", None), Mapping):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module or a diffusers pipeline")
+    return {name: each for name, each in components.items() if isinstance(each, torch.nn.Module)}
 
 
-def _verdict(module: torch.nn.Module) -> Verdict:
+def _named_modules(roots: Mapping[str, torch.nn.Module]) -> list[tuple[str, torch.nn.Module]]:
+    seen: set[torch.nn.Module] = set()
+    return [each for name, root in roots.items() for each in root.named_modules(seen, name)]
+
+
+def _excluded(roots: Mapping[str, torch.nn.Module], patterns: list[str]) -> set[torch.nn.Module]:
+    named = [each for name, root in roots.items() for each in root.named_modules(None, name, remove_duplicate=False)]
+    excluded: set[torch.nn.Module] = set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"exclude has a {type(pattern).__name__}; it must be glob patterns of module names")
+        excluded.update(*(module.modules() for name, module in named if fnmatch.fnmatchcase(name, pattern)))
+    return excluded
+
+
+def _verdict(module: torch.nn.Module, original: Any) -> Verdict:
     if isinstance(module, torch.jit.ScriptModule):
         return refusal(torch.nn.Module, "it has been compiled to TorchScript")
-    original = module._unpatched_class if isinstance(module, Patched) else type(module)
     if getattr(module, "runs_on_cupy_rmsnorm", False):
         return refusal(original, "it already runs on these kernels")
     if next(module.children(), None) is not None:
         return refusal(original, "it has submodules")
-    if "forward" in vars(module) and next(_keepers_of_forward(module), None) is None:
+    if "forward" in vars(module) and next(keepers_of_forward(module), None) is None:
         return refusal(original, "its forward has been replaced")
     return judge(module, original, at_rest=True)[0]
-
-
-def _become(module: torch.nn.Module, new_class: Any) -> None:
-    keepers = list(_keepers_of_forward(module))
-    module.__class__ = new_class
-    for replace in keepers:
-        replace(types.MethodType(new_class.forward, module))
-
-
-def _keepers_of_forward(module: torch.nn.Module) -> Iterator[Callable[[Any], None]]:
-    """For each place where a wrapper keeps the module's bound forward, a function that puts another there.
-
-    Offloading libraries keep it in an attribute, in a closure, or in an object that the module holds.
-    """
-
-    def search(holder: Any, depth: int) -> Iterator[Callable[[Any], None]]:
-        for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-            put: Any = functools.partial(holder.__setitem__, key) if not isinstance(holder, tuple) else None
-            if isinstance(value, types.CellType):
-                put, value = functools.partial(setattr, value, "cell_contents"), getattr(value, "cell_contents", None)
-            if (
-                isinstance(value, types.MethodType)
-                and value.__self__ is module
-                and value.__func__ is type(module).forward
-            ):
-                yield from [put] if put else []
-            elif depth and not (holder is vars(module) and key in _MODULE_ATTRIBUTES):
-                for inner in _insides(value):
-                    yield from search(inner, depth - 1)
-
-    return search(vars(module), 5) if "forward" in vars(module) else iter(())
-
-
-def _insides(value: Any) -> list[Any]:
-    if isinstance(value, (dict, list)):
-        return [value] if len(value) < 64 else []
-    if isinstance(value, (torch.nn.Module, torch.Tensor, type, types.ModuleType)):
-        return []
-    closure = getattr(getattr(value, "func", value), "__closure__", None)
-    return [each for each in (closure, getattr(value, "__dict__", None)) if isinstance(each, (tuple, dict))]

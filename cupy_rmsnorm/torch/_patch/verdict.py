@@ -3,31 +3,28 @@
 import collections
 import inspect
 import logging
-import threading
 import time
-import warnings
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._dispatch.internals import is_flattened
+from .agreement import isolated
 from .observe import Observer, Unrecognised
 from .probe import Prober
 from .reads import Reads, Watch
-from .recipe import Recipe
+from .recipe import Recipe, Settings
 
 _log = logging.getLogger("cupy_rmsnorm")
 # Stands for a width that sharding hides, until the first call shows the true one. Usual group sizes divide it.
 _LIKELY_WIDTH = (7680,)
 _known: dict[Any, collections.deque["Verdict"]] = collections.defaultdict(lambda: collections.deque(maxlen=64))
-_probing = threading.Lock()
 
 
 class Verdict:
     def __init__(self, original: Any, watch: Watch, recipe: Recipe | None, reason: str = "", is_near: bool = False):
-        """Without a recipe, `reason` says why, and `is_near` whether it is an RMSNorm all the same."""
+        """Without a recipe, `reason` says why, and `is_near` whether it is a norm all the same."""
         self.forward, self.watch, self.recipe, self.reason, self.is_near = (
             original.forward,
             watch,
@@ -36,6 +33,15 @@ class Verdict:
             is_near,
         )
         self.arguments = tuple(inspect.signature(self.forward).parameters)[1:] if recipe else ()
+        self._original = original
+        self._narrowed: dict[Settings, Verdict] = {}
+
+    def under(self, settings: Settings) -> "Verdict":
+        """Modules that are alike get one object, so that they share prepared calls and compiled code."""
+        if self.recipe is None or (allowed := self.recipe.under(settings)) is self.recipe:
+            return self
+        recipe, reason = (None, allowed) if isinstance(allowed, str) else (allowed, "")
+        return self._narrowed.setdefault(settings, Verdict(self._original, self.watch, recipe, reason, True))
 
 
 def refusal(original: type, reason: str) -> Verdict:
@@ -64,10 +70,7 @@ def judge(module: torch.nn.Module, original: Any, at_rest: bool) -> tuple[Verdic
             return verdict, False
 
     start = time.perf_counter()
-    # On a thread of its own, the probe is free of the caller's autocast, modes, hooks and profilers.
-    with _probing, warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
-        warnings.simplefilter("ignore")
-        verdict = thread.submit(_probe, Observer(module, original, shape_of), shapes, declared).result()
+    verdict = isolated(_probe, Observer(module, original, shape_of), shapes, declared)
     known.appendleft(verdict)
     _log.debug("probed %s in %.0f ms: %s", original.__name__, 1000 * (time.perf_counter() - start), verdict.reason)
     return verdict, True
@@ -78,7 +81,7 @@ def _probe(observer: Observer, shapes: dict[str, tuple[int, ...]], declared: tup
     try:
         recipe = prober.recipe()
     except Unrecognised as reason:
-        return Verdict(observer.original, Watch(reads), None, str(reason), prober.is_rms_norm)
+        return Verdict(observer.original, Watch(reads), None, str(reason), prober.is_norm)
     if not (watch := Watch(reads)).settings_hold(observer.module):
         return refusal(observer.original, "its forward changes a variable outside it")
     return Verdict(observer.original, watch, recipe)

@@ -1,0 +1,107 @@
+"""An MLP's activation, gated or not, and its backward."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._plan.layout import ALIGNMENT
+from ..._plan.sizes import ceil_div
+from ..._spec.dtypes import accumulator, dtype_name
+from .elementwise import THREADS, aligned, launch, shown_to_tracers
+from .kernels import has_kernels
+
+# Each activation's curve, and whether the second half of fc1's output multiplies it.
+ACTIVATIONS = {
+    **{name: (name, False) for name in ("gelu", "qgelu", "relu", "srelu", "silu")},
+    **{"geglu": ("gelu", True), "glu": ("sigmoid", True), "qgeglu": ("qgelu", True), "reglu": ("relu", True)},
+    **{"sreglu": ("srelu", True), "swiglu": ("silu", True), "clamped_swiglu": ("qgelu", True)},
+}
+
+
+class Activation(NamedTuple):
+    curve: str
+    gated: bool
+    alpha: float = 1.702  # qgelu's steepness
+    limit: float = float("inf")
+    linear_offset: float = 0.0
+    stepwise: bool = False  # the curve is rounded before it is multiplied, as in eager code
+
+    @classmethod
+    def named(cls, name: str, parameters: Mapping[str, float] | None) -> "Activation":
+        if name not in ACTIVATIONS:
+            raise ValueError(f"activation is {name!r}; it must be one of {', '.join(ACTIVATIONS)}")
+        defaults = {"alpha": 1.702, "limit": 7.0, "glu_linear_offset": 1.0} if name == "clamped_swiglu" else {}
+        if unknown := set(parameters or ()) - set(defaults):
+            raise ValueError(f"activation_params has {sorted(unknown)}; {name} takes {sorted(defaults) or 'none'}")
+        settings: Any = map(float, (defaults | dict(parameters or {})).values())
+        return cls(*ACTIVATIONS[name], *settings)
+
+    def forward(self, *hidden: Tensor) -> Tensor:
+        """`hidden` is fc1's output, with two axes, or its two halves apart."""
+        return _activation(hidden, None, *self)[0] if has_kernels(hidden[0]) else self.formula(*hidden)
+
+    def backward(self, hidden: Sequence[Tensor], doutput: Tensor) -> list[Tensor]:
+        """The output again and the gradient of fc1's output, or the gradients of the two halves."""
+        if has_kernels(doutput):
+            return _activation(hidden, doutput, *self)
+        with torch.enable_grad():
+            output = self.formula(*(leaves := [each.detach().requires_grad_() for each in hidden]))
+        return [output.detach(), *torch.autograd.grad(output, leaves, doutput)][-2:]
+
+    def halves(self, hidden: Sequence[Tensor]) -> Sequence[Any]:
+        return hidden if len(hidden) == 2 else hidden[0].tensor_split(2, -1) if self.gated else (hidden[0], None)
+
+    def formula(self, *hidden: Tensor) -> Tensor:
+        dtype = hidden[0].dtype
+        a, b = self.halves([each.to(torch.promote_types(dtype, torch.float32)) for each in hidden])
+        curves: dict[str, Any] = {
+            "gelu": lambda a: F.gelu(a, approximate="tanh"),
+            "qgelu": lambda a: a * torch.sigmoid(self.alpha * a),
+            "srelu": lambda a: F.relu(a).square(),
+            "sigmoid": torch.sigmoid,
+            "relu": F.relu,
+            "silu": F.silu,
+        }
+        output: Tensor = curves[self.curve](a.clamp(max=self.limit))
+        output = output.to(dtype).to(a.dtype) if self.stepwise else output
+        if b is not None:
+            output = output * (b.clamp(-self.limit, self.limit) + self.linear_offset)
+        return output.to(dtype)
+
+
+def _blanks(hidden: Sequence[Tensor], doutput: Tensor | None, curve: str, gated: bool, *_: Any) -> list[Tensor]:
+    rows, cols = hidden[0].shape
+    shapes = [(rows, cols // 2 if gated and len(hidden) == 1 else cols)] + [(rows, cols)] * (doutput is not None)
+    return [hidden[0].new_empty(shape) for shape in shapes]
+
+
+@shown_to_tracers(
+    "Tensor[] hidden, Tensor? doutput, str curve, bool gated, float alpha, float limit, float offset, bool stepwise",
+    _blanks,
+)
+def _activation(hidden: Sequence[Tensor], doutput: Tensor | None, *settings: Any) -> list[Tensor]:
+    activation, results = Activation(*settings), _blanks(hidden, doutput, *settings)
+    a, b = activation.halves([aligned(each, may_have_gaps=True) for each in hidden])
+    output, da, db = results[0], None, None
+    if doutput is not None:
+        output, da, db = (None, *results) if len(hidden) == 2 else (output, *activation.halves(results[1:]))  # type: ignore[assignment]
+
+    (rows, cols), wide = a.shape, accumulator(dtype_name(a.dtype))
+    elements = ALIGNMENT // a.itemsize if cols * a.itemsize % ALIGNMENT == 0 else 1
+    constants = {"kCols": cols, "kElements": elements, "kCurve": f"Curve::k{activation.curve.title()}"}
+    constants |= {"kGated": activation.gated, "kStepwise": activation.stepwise}
+    pitches = [0 if each is None else each.stride(0) * a.itemsize for each in (a, b, da)]
+    reals = activation.alpha, activation.limit, activation.linear_offset
+    launch(
+        "activation_forward" if doutput is None else "activation_backward",
+        {"Format": dtype_name(a.dtype), "Acc": wide},
+        constants,
+        ceil_div(rows * cols // elements, THREADS),
+        [a, b, output, None if doutput is None else aligned(doutput), da, db],
+        struct.pack(f"=4q3{'d' if wide == 'float64' else 'f'}", rows, *pitches, *reals),
+    )
+    return results

@@ -1,0 +1,37 @@
+"""What the probes of a module and of a graph share: where they run, and when two results count as the same."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+_T = TypeVar("_T")
+_probing = threading.Lock()
+_ELEMENTS_AT_ONCE = 1 << 22  # a probe of a graph is as large as the model's activations
+
+
+def isolated(probe: Callable[..., _T], *arguments: Any) -> _T:
+    """On a thread of its own, a probe is free of the caller's autocast, modes, hooks and profilers."""
+    with _probing, warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
+        warnings.simplefilter("ignore")
+        return thread.submit(probe, *arguments).result()
+
+
+def agree(found: Any, wanted: Tensor, tolerance: float = 1e-5) -> bool:
+    """Nearly every element agrees to the precision of the sums; a few may round the other way."""
+    if not isinstance(found, Tensor) or found.shape != wanted.shape or found.dtype != wanted.dtype:
+        return False
+    tolerance *= 1e-7 if wanted.dtype == torch.float64 else 1
+    width, differing = wanted.shape[-1], 0
+    pieces = (each.detach().reshape(-1, width).split(max(1, _ELEMENTS_AT_ONCE // width)) for each in (found, wanted))
+    for piece, right in zip(*pieces, strict=True):
+        size = right.double().abs()
+        error = (piece.double() - right).abs() / (size + 0.1 * size.mean(-1, keepdim=True) + 1e-30)
+        if not error.max() < 0.1:
+            return False
+        differing += int((error > tolerance).sum())
+    return differing < 0.01 * wanted.numel()

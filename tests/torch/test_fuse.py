@@ -1,0 +1,374 @@
+"""patch(fuse=True): results and gradients are stock's, and the report says which fusions happened."""
+
+import collections
+import copy
+import io
+import logging
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close as close
+from torch.utils.checkpoint import checkpoint
+
+import cupy_rmsnorm.torch as ours
+from cupy_rmsnorm.torch._patch import blocks
+from cupy_rmsnorm.torch._patch.fusion import calls
+
+from .models import built
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="Dynamo cannot trace a patched norm")
+BF16 = torch.bfloat16
+ROTATION, ADD, GATED_ADD, AFTER = "rotation", "the residual add", "the gated residual add", "an add after it"
+MODULATION, FORK, SWIGLU = "modulation", "the sum of the residual's gradient", "a gated activation, silu"
+
+
+def fusions(report):
+    counts = collections.Counter()
+    for entry in report.fused:
+        counts.update(entry.note.removeprefix("with ").split(", ") if entry.note.startswith("with ") else [entry.note])
+    return counts
+
+
+def results(model, run, *arguments):
+    y = run(model, *arguments)
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(2)).to(y)
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    gradients = torch.autograd.grad(y, parameters, dy, allow_unused=True, materialize_grads=True)
+    by_rank = [[g.flatten().double() for g in gradients if (g.ndim == 1) == is_vector] for is_vector in (True, False)]
+    return y, *(torch.cat(each) for each in by_rank if each)
+
+
+def assert_as_stock(fused, stock, run, *arguments):
+    """Forward keeps every rounding, but for a rare last bit that spreads. Backward rounds less often."""
+    found, wanted = results(fused, run, *arguments), results(stock, run, *arguments)
+    assert found[0].dtype == wanted[0].dtype and found[0].stride() == wanted[0].stride()
+    for ours_, theirs, most in zip(found, wanted, (0.004, 0.03, 0.03), strict=False):
+        assert (ours_.double() - theirs).norm() <= most * theirs.double().norm()
+
+
+def uneven(model, device, dtype=BF16):
+    for parameter in (each for each in model.parameters() if each.ndim == 1):
+        parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.to(device, dtype)
+
+
+EXPECTED = {
+    "Llama": {"a rotation that follows no norm": 1, SWIGLU: 1, FORK: 1, ADD: 1},
+    "Qwen3": {ROTATION: 2, SWIGLU: 1, FORK: 1, ADD: 1},
+    "Gemma3": {ROTATION: 2, "a gated activation, gelu": 1, FORK: 2, AFTER: 2},
+    "Olmo2": {ROTATION: 2, SWIGLU: 1, AFTER: 2},
+    "Qwen3Next": {ROTATION: 2, "a gated activation, sigmoid": 1},  # its router's loop cannot be captured
+    "Flux": {ROTATION: 6, MODULATION: 5, GATED_ADD: 2, FORK: 3},
+    "Wan": {ROTATION: 2, MODULATION: 2, GATED_ADD: 1, ADD: 1, FORK: 1, "casts": 1},
+    "QwenImage": {ROTATION: 4, MODULATION: 4, GATED_ADD: 2, FORK: 2},
+    "ViT": {GATED_ADD: 1, FORK: 1},
+}
+
+
+@pytest.mark.parametrize("family", EXPECTED)
+def test_models(kernel_device, family):
+    stock, run = built(family)
+    fused = copy.deepcopy(uneven(stock, kernel_device))
+    report = ours.patch(fused, fuse=True)
+    # The second length makes the sizes symbols, which Flux's concatenation adds up.
+    for length in (6, 10) if family == "Flux" else (6,):
+        assert_as_stock(fused, stock, run, length)
+    assert fusions(report) == EXPECTED[family], str(report)
+    assert all(entry.note in str(report) for entry in report.fused + report.unfused)
+
+
+class Norm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x):
+        wide = x.float()
+        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+class Block(nn.Module):
+    """`body` is its forward."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.norm, self.head_norm, self.a, self.b = Norm(32), Norm(16), nn.Linear(32, 32), nn.Linear(32, 32)
+        self.body = body
+
+    def forward(self, x, cos, sin):
+        return self.body(self, x, cos, sin)
+
+
+class Model(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.first, self.layers = nn.Linear(32, 32), nn.ModuleList(Block(body) for _ in range(2))
+        self.call = nn.Module.__call__
+
+    def forward(self, x, cos, sin):
+        x = self.first(x)
+        for layer in self.layers:
+            x = self.call(layer, x, cos, sin)
+        return x
+
+
+def run(model, length=6):
+    like, random = model.first.weight, torch.Generator().manual_seed(1)
+    shapes = (3, length, 32), (length, 1, 16), (length, 1, 16)
+    return model(*(torch.randn(shape, generator=random).to(like.device, like.dtype) for shape in shapes))
+
+
+def pair(body, device, dtype=BF16, **options):
+    fused = copy.deepcopy(stock := uneven(Model(body), device, dtype))
+    return fused, stock, ours.patch(fused, fuse=True, **options)
+
+
+def turned(q):
+    a, b = q.chunk(2, -1)
+    return torch.cat([-b, a], -1)
+
+
+def heads(m, x):
+    return m.head_norm(m.a(x).view(x.shape[0], -1, 2, 16))
+
+
+def whole(m, x, cos, sin):
+    q = heads(m, x)
+    total = x + (turned(q) * sin + cos * q).flatten(2)
+    h = m.norm(total)
+    return total + F.silu(m.a(h)) * m.b(h)
+
+
+WHOLE = {ROTATION: 1, ADD: 1, SWIGLU: 1}
+
+
+def four_products(m, x, cos, sin):
+    (a, b), cos, sin = heads(m, x).chunk(2, -1), cos[..., :8], sin[..., :8]
+    return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).flatten(2)
+
+
+def turned_backwards(m, x, cos, sin):
+    q = heads(m, x)
+    return (q * cos - turned(q) * sin).flatten(2)
+
+
+def learned_tables(m, x, cos, sin):
+    q = heads(m, x)
+    return (q * (cos * m.b.bias[:16]) + turned(q) * sin).flatten(2)
+
+
+def read_twice(m, x, cos, sin):
+    y = m.norm(x)
+    return F.silu(y) + m.a(y)
+
+
+def written_between(m, x, cos, sin):
+    scale = m.a(x)
+    factor = 1 + scale
+    y = m.norm(x)
+    scale.zero_()
+    return y * factor
+
+
+def partly_without_gradient(m, x, cos, sin):
+    with torch.no_grad():
+        y = m.norm(x)
+    return y * (1 + m.a(x))
+
+
+def rounds_otherwise(m, x, cos, sin):
+    return (m.norm(x).half() * (1 + m.a(x).half()) + m.b(x).half()).to(x.dtype)
+
+
+def sum_read_early(m, x, cos, sin):
+    total = x + m.a(x)
+    return m.norm(total) * (1 + m.b(total))
+
+
+BODIES = {
+    whole: (WHOLE, None),
+    four_products: ({ROTATION: 1}, None),
+    lambda m, x, *_: F.silu(m.norm(x).transpose(0, 1), inplace=True).transpose(0, 1): ({"SiLU": 1}, None),
+    lambda m, x, *_: m.head_norm((x + m.a(x)).unflatten(-1, (2, 16))).flatten(2): ({ADD: 1}, None),
+    turned_backwards: ({}, "other values"),
+    learned_tables: ({}, "needs a gradient"),
+    read_twice: ({}, "alone reads it"),
+    written_between: ({}, "a write in place"),
+    partly_without_gradient: ({}, "a change of mode"),
+    rounds_otherwise: ({}, "round them otherwise"),
+    sum_read_early: ({MODULATION: 1}, "the sum is read before"),
+}
+
+
+@pytest.mark.parametrize("body", BODIES, ids=lambda body: body.__name__.strip("<>"))
+def test_a_users_own_code_is_fused_only_where_that_changes_nothing(kernel_device, body):
+    (fused, stock, report), (expected, reason) = pair(body, kernel_device), BODIES[body]
+    state = torch.random.get_rng_state()
+    assert_as_stock(fused, stock, run)
+    assert fusions(report) == expected and "could not be captured" not in str(report), str(report)
+    assert reason is None or any(reason in entry.note for entry in report.unfused), str(report)
+    assert torch.equal(torch.random.get_rng_state(), state)
+
+
+def test_the_probe_sees_a_wrong_gradient(kernel_device, monkeypatch):
+    backward = calls._GatedActivation.backward
+    monkeypatch.setattr(calls._GatedActivation, "backward", lambda *a: (None, *reversed(backward(*a)[1:])))
+    fused, stock, report = pair(whole, kernel_device)
+    assert_as_stock(fused, stock, run)
+    assert SWIGLU not in fusions(report) and "other gradients" in str(report)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Those that have been captured."""
+    seen, fuse = [], blocks.fuse
+    monkeypatch.setattr(blocks, "fuse", lambda graph, *rest: seen.append(graph) or fuse(graph, *rest))
+    return seen
+
+
+def test_lengths_checkpoints_and_later_hooks(kernel_device, graphs):
+    fused, stock, _ = pair(whole, kernel_device)
+    for length in (6, 7):
+        assert_as_stock(fused, stock, run, length)
+    count = len(graphs)
+    for length in (9, 20):
+        assert_as_stock(fused, stock, run, length)
+    for is_reentrant in (False, True):
+        fused.call = lambda *given: checkpoint(*given, use_reentrant=is_reentrant)  # noqa: B023
+        for model in (fused, stock):
+            model.zero_grad()
+            run(model).float().square().sum().backward()
+        close(
+            fused.first.weight.grad,
+            stock.first.weight.grad,
+            rtol=0.05,
+            atol=0.05 * stock.first.weight.grad.max().item(),
+        )
+        assert is_reentrant or len(graphs) == count
+
+    fused.call, seen = stock.call, []
+    for model in (fused, stock):
+        model.layers[1].head_norm.register_forward_hook(lambda module, inputs, y: seen.append(y) or 2 * y)
+    assert_as_stock(fused, stock, run)
+    close(*seen, rtol=0.02, atol=0.02)
+
+
+def test_a_changed_norm_is_probed_again(kernel_device):
+    fused, stock, _ = pair(whole, kernel_device)
+    for model in (fused, stock):
+        model.layers[0].norm = nn.LayerNorm(32, device=kernel_device, dtype=BF16)
+    report = ours.patch(fused, fuse=True)
+    fused.layers[0].norm.eps = stock.layers[0].norm.eps = 0.5
+    assert_as_stock(fused, stock, run)
+    assert [entry.note for entry in report.fused if entry.class_name == "LayerNorm"] == [f"with {ADD}"]
+
+
+def test_second_derivatives_and_inference(kernel_device):
+    def body(m, x, cos, sin):
+        q = m.a(m.norm(x)).unflatten(-1, (2, 16))
+        return x + F.silu((q * cos + turned(q) * sin).flatten(2)) * m.b(x)
+
+    fused, stock, report = pair(body, kernel_device, torch.float32)
+
+    def slope(model):
+        return torch.autograd.grad(run(model).square().sum(), model.first.weight, create_graph=True)[0]
+
+    assert_as_stock(fused, stock, slope)
+    assert len(report.fused) == 3
+    with torch.inference_mode():
+        close(run(fused), run(stock), rtol=1e-4, atol=1e-4)
+
+
+def test_what_cannot_be_captured_runs_quietly_as_plain_patch(kernel_device, caplog, graphs):
+    def body(m, x, cos, sin):
+        return m.norm(x + m.a(x)) if x.sum() > -1e9 else x
+
+    fused, stock, report = pair(body, kernel_device)
+    with warnings.catch_warnings(), caplog.at_level(logging.WARNING):
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(2):
+            assert_as_stock(fused, stock, run)
+    assert not (report.fused or graphs or caplog.records) and "could not be captured" in str(report)
+    with pytest.raises(RuntimeError):
+        pair(whole, kernel_device)[0].layers[0](*[torch.ones(2, 3, 5, device=kernel_device)] * 3)
+
+
+def test_a_block_that_changes_at_every_call_is_not_captured_without_end(kernel_device, graphs):
+    def body(m, x, cos, sin):
+        m.name += "+"
+        return m.norm(x)
+
+    fused, stock, report = pair(body, kernel_device)
+    for layer in (*fused.layers, *stock.layers):
+        layer.name = ""
+    for _ in range(10):
+        close(run(fused), run(stock))
+    assert fused.layers[1].name == 10 * "+" and len(graphs) <= 8 and "could not be captured" in str(report)
+
+
+def test_autocast_lora_generate_and_copies(kernel_device, tmp_path, graphs):
+    peft = pytest.importorskip("peft")
+    stock, run_model = built("Qwen3")
+    fused = copy.deepcopy(uneven(stock, kernel_device, torch.float32))
+    report, tokens = ours.patch(fused, fuse=True), torch.tensor([[5, 6, 7]], device=kernel_device)
+    assert torch.equal(*(model.generate(tokens, max_new_tokens=4, do_sample=False) for model in (fused, stock)))
+    assert not graphs and "KV cache" in str(report)
+    fused.save_pretrained(tmp_path)
+    close(type(stock).from_pretrained(tmp_path).to(kernel_device).state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+    torch.save(copy.deepcopy(fused), file := io.BytesIO())
+    models = [torch.load(io.BytesIO(file.getvalue()), weights_only=False), stock]
+    for number, model in enumerate(models):
+        torch.manual_seed(0)
+        model.gradient_checkpointing_enable()
+        settings = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        models[number] = peft.get_peft_model(model, settings).train()
+    assert_as_stock(*models, torch.autocast(kernel_device, BF16)(run_model), 6)
+    assert len(graphs) <= 2 and "'rotary_dim': 16" in str(graphs[0])
+
+    ours.unpatch(fused)
+    assert all(type(a) is type(b) for a, b in zip(fused.modules(), built("Qwen3")[0].modules(), strict=True))
+    assert not [name for module in fused.modules() for name in vars(module) if "cupy" in name]
+
+
+def test_exclude(kernel_device):
+    fused, _, report = pair(whole, kernel_device, exclude=["layers.0", "*.nothing"])
+    assert [entry.name for entry in report.left if "excluded" in entry.note] == ["layers.0.norm", "layers.0.head_norm"]
+    assert [type(layer) is Block for layer in fused.layers] == [True, False]
+
+
+@pytest.mark.parametrize("how", ["whole", "by block", "checkpointed"])
+def test_the_pass_runs_ahead_of_inductor_and_keeps_an_earlier_one(kernel_device, how):
+    """Only the first compiles what Inductor writes, since that takes long."""
+    from torch._inductor.compile_fx import compile_fx
+
+    fused, stock, report = pair(whole, kernel_device)
+    fused.call = fused.call if how != "checkpointed" else lambda *given: checkpoint(*given, use_reentrant=False)
+    earlier, lowered = [], []
+
+    def interpret(graph, inputs, **_):
+        lowered.append(graph.code)
+        return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
+
+    backend = "inductor" if how == "whole" else lambda graph, inputs: compile_fx(graph, inputs, interpret)
+    for module in fused.layers if how == "by block" else [fused]:
+        module.compile(backend=backend, fullgraph=True, dynamic=how == "by block")
+    settings = {"pre_grad_custom_pass": earlier.append, "emulate_precision_casts": True}
+    with torch._inductor.config.patch(settings), torch._functorch.config.patch(enable_autograd_cache=False):
+        found, wanted = results(fused, run), results(stock, run)
+    assert all((a.double() - b).norm() < 0.03 * b.double().norm() for a, b in zip(found, wanted, strict=True))
+    assert earlier and set(fusions(report)) == {ROTATION, ADD} | ({FORK} & set(fusions(report)))
+    assert how == "whole" or ("cos sin -> y" in lowered[0] and "mark" not in lowered[0])
+
+
+def test_a_model_that_did_not_ask_is_not_fused_and_an_export_has_no_mark(kernel_device):
+    fused = pair(whole, kernel_device)[0]
+    given = [torch.ones(shape, device=kernel_device, dtype=BF16) for shape in ((3, 6, 32), (6, 1, 16), (6, 1, 16))]
+    assert "mark" not in torch.export.export(fused, tuple(given), strict=True).graph_module.code
+    ours.patch(fused)
+    codes = []
+    torch.compile(fused, backend=lambda graph, _: codes.append(graph.code) or graph, fullgraph=True)(*given)
+    assert "cupy_rmsnorm.run" in codes[0] and "mark" not in codes[0]
