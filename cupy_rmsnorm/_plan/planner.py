@@ -118,7 +118,7 @@ class _Planner:
             if name in problem.results:
                 self.steps_after.append(copy_step(layout, self.rows, copy, given))
             else:
-                self.steps.append(copy_step(layout, self.rows, given, copy))
+                self.steps.append(copy_step(layout, self.rows, given, copy)._replace(pads_target=True))
         self.layout = dataclasses.replace(layout, placements={name: s.placement for name, s in self.slots.items()})
         return names
 

@@ -38,6 +38,7 @@ class Step(NamedTuple):
     stage: str = "none"
     early_blocks: int = 0
     first_axis_bits: int = 0  # of tiled_copy
+    pads_target: bool = False
 
 
 class Launch(NamedTuple):
@@ -130,6 +131,7 @@ def _constants(step: Step, problem: Problem, tile: Tile, slots: int) -> dict[str
         "kPrefetchToRegisters": tile.prefetches_to_registers,
         "kLooksAhead": tile.looks_ahead,
         "kFirstAxisBits": step.first_axis_bits,
+        "kPadsTarget": step.pads_target,
         "kEarlyBlocks": step.early_blocks,
         "kGradients": sum(name.endswith("_partials") for name in step.slots),
         "kBatch": step.tiles.get("ColumnTile", tile).batch,

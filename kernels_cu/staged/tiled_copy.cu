@@ -50,6 +50,12 @@ KERNEL(tiled_copy, kThreads, kBlocksPerSm) {
   let_next_kernel_start();
   wait_for_previous_kernel();
 
+  // A shifted load takes whole 8-byte pieces, so none of a scratch copy's last one is left unwritten.
+  constexpr int kSize = sizeof(Target::Format);
+  if (kPadsTarget && block_index() == 0 && thread_index() == 0)
+    for (i64 at = args.rows * args.col_shape[0] * args.col_shape[1] * kSize; at % 8; at += kSize)
+      Element{}.store(args.addresses[Target::kSlot] + at);
+
   Element loaded[kTurns] = {};
   for_each_element<Source, 0>(args, [&](int turn, bool live, char* address, int) {
     if (live) loaded[turn] = Element::load(address);
