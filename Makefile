@@ -48,7 +48,7 @@ $(VENV)/.runtime: $(VENV)/.base
 # The compile tests use NVRTC 12, the oldest that is supported, unless torch or CuPy has brought 13.
 $(VENV)/.tools: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet $(TORCH) --editable '.[torch,bench,test$(if $(CUDA),$(COMMA)$(CUDA))]'
-	$(BIN)/python -m pip install --quiet --no-deps timm  # its torchvision would replace this torch
+	$(BIN)/python -m pip install --quiet --no-deps timm megatron-core  # what they ask for would replace this torch
 	$(BIN)/python -m pip show --quiet nvidia-cuda-nvrtc 2>/dev/null || \
 		$(BIN)/python -m pip install --quiet 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12
 	touch $@

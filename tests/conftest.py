@@ -55,6 +55,15 @@ def kernel_device(request):
         yield "cuda" if request.param == "gpu" else "cpu"
 
 
+@pytest.fixture
+def fp8_device(kernel_device, monkeypatch):
+    from .torch.common import scaled_mm
+
+    if kernel_device == "cpu":
+        monkeypatch.setattr("torch._scaled_mm", scaled_mm)
+    return kernel_device
+
+
 def pytest_collection_modifyitems(config, items):
     left_out = {"download"} if "download" not in config.option.markexpr else set()
     left_out |= set() if has_gpu() else {"gpu"}

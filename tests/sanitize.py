@@ -58,8 +58,11 @@ def run_torch_kernels():
         activation.backward([hidden], activation.forward(hidden))
     halves, swiglu = randn(37, 48).chunk(2, -1), Activation("silu", True, stepwise=True)
     swiglu.backward(halves, swiglu.forward(*halves))
-    quantize(randn(144, 272), torch.float8_e5m2, True, True)
-    quantize(randn(5, 272), torch.float8_e4m3fn, True, False)
+    one = torch.ones((), device="cuda")
+    Activation("silu", True).quantized(randn(37, 64), one)
+    for how in ("current", "delayed", "strips", "squares"):
+        quantize(randn(144, 272), torch.float8_e5m2, (True, True), how, one)
+        quantize(randn(5, 272), torch.float8_e4m3fn, (True, False), how, one)
     for rows in (5, 1100):
         x, weight = randn(rows, 520).requires_grad_(), randn(520).requires_grad_()
         rms_norm(x, (520,), weight, memory_efficient=True).backward(randn(rows, 520))

@@ -34,7 +34,9 @@ def test_every_kernel_compiles(arch, monkeypatch):
     monkeypatch.setitem(devices.devices, devices.HOST, recorder)
     activation = Activation.named("geglu", None)
     activation.backward([hidden], activation.forward(hidden))
-    quantize(hidden, torch.float8_e5m2, True, True)
+    activation.quantized(hidden, one := torch.ones(()))
+    for how in ("current", "delayed", "strips", "squares"):
+        quantize(hidden, torch.float8_e5m2, (True, True), how, one)
     for each in (
         problem((4096, 32768)),
         problem((4096, 16384), True),

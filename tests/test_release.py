@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import enum
 import inspect
 import json
 import re
@@ -32,6 +33,9 @@ def public_signatures(module=cupy_rmsnorm):
         value, path = getattr(module, name), f"{module.__name__}.{name}"
         if inspect.ismodule(value):
             yield from public_signatures(value)
+            continue
+        if isinstance(value, enum.EnumMeta):
+            yield f"{path}: {' '.join(value.__members__)}"
             continue
         callables = {path: value if callable(value) else value.apply}
         callables |= {f"{path}.forward": value.forward} if hasattr(value, "forward") else {}
@@ -110,12 +114,11 @@ def test_the_demo():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_example_runs_and_every_link_resolves(page, kernel_device):
+def test_every_example_runs_and_every_link_resolves(page, fp8_device):
     text, scope = page.read_text("utf-8"), {}
     for example in re.findall(r"(?s)```python\n(.*?)```", text):
-        if kernel_device == "cpu":
+        if fp8_device == "cpu":
             example = example.replace("import cupy as cp", "import numpy as cp").replace('"cuda"', '"cpu"')
-            example = example.replace("fp8_autocast()", "fp8_autocast(False)")
         exec(compile(example, page.name, "exec"), scope)
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!https?:)([^)#]+)", text))
 

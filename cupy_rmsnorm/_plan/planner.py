@@ -142,10 +142,11 @@ class _Planner:
             self.step("rms", tile, known | copy | sums | (statistics if stage != "mean" else {}), deals, spans, stage)
             self.total_rows(sums | statistics, spans, stage)
         known |= statistics | ({"x": copy["total"]} if copy else {})
-        if "scale_out" in self.slots and not self.problem.options.block_size:
+        largest = {name: self.slots[name] for name in ("scale_out", "amax") if name in self.slots}
+        if largest and not self.problem.options.block_size:
             self.step("staged_forward", tile, known | sums, deals, spans, "scale")
-            self.total_rows(sums | {"scale_out": self.slots["scale_out"]}, spans, "scale")
-            known["scale"] = self.slots["scale_out"]
+            self.total_rows(sums | largest, spans, "scale")
+            known["scale"] = largest.get("scale_out") or known["scale"]
         self.step("staged_forward", tile, self.slots | known, deals, spans)
 
     def backward(self) -> None:

@@ -60,6 +60,7 @@ OPERANDS = {
         saved=lambda options, _: not options.memory_efficient,
     ),
     "scale_out": Operand(Role.SCALES, returned=lambda options, given: options.fp8 and "scale" not in given),
+    "amax": Operand(Role.SCALES),  # beside a given scale, each row's largest finite magnitude
     "weight": Operand(Role.PARAMETER, saved=_always),
     "bias": Operand(Role.PARAMETER, saved=_always, read=_recomputes_norm),
     "gate": Operand(Role.ELEMENTS, saved=_always),

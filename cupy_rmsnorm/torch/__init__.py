@@ -20,6 +20,7 @@ from ._modules import LayerNorm, RMSNorm
 from ._patch import PatchReport, patch, unpatch
 
 if TYPE_CHECKING:
+    from . import megatron, te
     from ._mlp import LayerNormMLP, fp8_autocast
 
 __all__ = [
@@ -35,17 +36,25 @@ __all__ = [
     "fp8_autocast",
     "gated_rms_norm",
     "layer_norm",
+    "megatron",
     "modulated_norm",
     "patch",
     "rms_norm",
     "rms_norm_fp8",
     "rotary_rms_norm",
+    "te",
     "unpatch",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """The MLP block is loaded only when it is asked for."""
+    """The blocks import Dynamo, so they are loaded only when they are asked for."""
+    if name in ("megatron", "te"):
+        return importlib.import_module(f".{name}", __name__)
     if name in ("LayerNormMLP", "fp8_autocast"):
         return getattr(importlib.import_module("._mlp", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

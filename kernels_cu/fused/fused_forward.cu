@@ -51,8 +51,10 @@ KERNEL(fused_forward, RowTile::kThreads, kBlocksPerSm) {
   if constexpr (kFp8Largest > 0) {
     Quantizer<RowTile> quantizer(args, tile, row, y_at);
     constexpr bool kScalesRow = ScaleOut::kPresent && kScaleBlock == 0;
-    const float scale = kScalesRow ? fp8_scale(quantizer.largest_in_span(reduce)) : given_scale;
+    const Acc largest = kScalesRow || Amax::kPresent ? quantizer.largest_in_span(reduce) : 0;
+    const float scale = kScalesRow ? fp8_scale(largest) : given_scale;
     quantizer.store(args, row, scale);
+    if (Amax::kPresent && tile.leads()) row.write<Amax>(args, largest);
     if (kScalesRow && tile.leads()) row.write<ScaleOut>(args, scale);
   } else {
     UNROLL for (int k = 0; k < RowTile::kVectors; k++)

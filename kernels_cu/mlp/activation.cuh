@@ -5,11 +5,11 @@
 
 enum class Curve { kGelu, kQgelu, kRelu, kSrelu, kSilu, kSigmoid };
 
-// Format, Acc, kCols (of the output), kElements, kCurve, kGated and kStepwise.
+// Format, Acc, kCols (of the output), kElements, kCurve, kGated, kStepwise and kQuantizes.
 #include "variant.cuh"
 
 struct Args {
-  char *a, *b, *output, *doutput, *da, *db;
+  char *a, *b, *output, *doutput, *da, *db, *scale, *amax;
   i64 rows, a_pitch, b_pitch, gradient_pitch;  // in bytes, from one row to the next
   Acc alpha, limit, linear_offset;
 };

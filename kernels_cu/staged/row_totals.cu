@@ -48,6 +48,7 @@ KERNEL(row_totals, RowTile::kThreads, kBlocksPerSm) {
   if constexpr (kStage == Stage::kRstd || kStage == Stage::kRefinedMean) row.write<Refinement>(args, statistics.missed);
   if constexpr (kStage == Stage::kRstd) row.write<Refinement>(args, Acc(statistics.is_far()), 1);
   if constexpr (kStage == Stage::kScale) row.write<ScaleOut>(args, fp8_scale(totals.at[0]));
+  if constexpr (kStage == Stage::kScale) row.write<Amax>(args, totals.at[0]);
   if constexpr (kStage == Stage::kGradient)
     UNROLL for (int i = 0; i < kSums; i++) row.write<RowSums>(args, totals.at[i], i);
 }

@@ -97,3 +97,21 @@ def results(function, tensors):
     y = function(*tensors)
     dy = torch.arange(y.numel(), dtype=torch.float64, device=y.device).cos().view(y.shape).to(y.dtype)
     return y, *torch.autograd.grad(y, tensors, dy, allow_unused=True, materialize_grads=True)
+
+
+def scaled_mm(a, b, a_scale, b_scale, bias=None, result_scale=None, out_dtype=None, use_fast_accum=False):
+    """Stands in for cuBLAS on the CPU, and asks for the layouts that torch asks for on a GPU."""
+    assert a.is_contiguous() and b.t().is_contiguous() and a.shape[1] % 16 == b.shape[1] % 16 == 0
+
+    def scaled(matrix, scale):
+        rows, cols = matrix.shape
+        if scale.ndim and (cols % 128 or scale.shape[1] != cols // 128 or use_fast_accum):
+            assert scale.shape == (rows, 1) and scale.is_contiguous() and out_dtype == torch.bfloat16
+        elif scale.ndim:
+            assert len(a) % 4 == 0 and bias is None
+            assert scale.t().is_contiguous() if len(scale) == rows else scale.is_contiguous() and cols % 512 == 0
+            scale = scale.repeat_interleave(128, 1).repeat_interleave(rows // len(scale), 0)
+        return matrix.float() * scale
+
+    b_scale = b_scale.t() if b_scale.ndim else b_scale
+    return (scaled(a, a_scale) @ scaled(b.t(), b_scale).t() + (0 if bias is None else bias)).to(out_dtype)

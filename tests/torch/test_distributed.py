@@ -1,10 +1,13 @@
 """DDP, FSDP2, DTensor and the MLP's tensor parallelism, on real processes. Each rank runs this file as a program."""
 
+import contextlib
 import copy
 import functools
+import importlib.util
 import itertools
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,9 +19,11 @@ from torch.distributed.tensor.parallel import SequenceParallel, parallelize_modu
 from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
+from cupy_rmsnorm.torch import te
+from cupy_rmsnorm.torch._mlp import _gemm, _parallel
 
 from ..backends import installed
-from .common import WRITTEN_OUT, fused, inputs, results, rotated
+from .common import WRITTEN_OUT, fused, inputs, results, rotated, scaled_mm
 
 
 def sharded_tensors(mesh):
@@ -179,8 +184,121 @@ def tensor_parallel(mesh):
             close(parameter.grad, share(name, getattr(whole, name).grad))
 
 
-@pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_ranks_match_one_process(place, tmp_path):
+def column_parallel_and_overlaps(mesh):
+    """Both blocks, split by sequence, against themselves in one process."""
+    size, rank, device, group = mesh.size(), mesh.get_local_rank(), mesh.device_type, mesh.get_group()
+    overlaps = dict.fromkeys(("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad", "ub_bulk_dgrad"), True)
+    recipes = None, te.Float8CurrentScaling(), te.DelayedScaling(), te.Float8BlockScaling()
+    for kind, recipe, flags in itertools.product((te.LayerNormMLP, te.LayerNormLinear), recipes, ({}, overlaps)):
+        options = {"params_dtype": torch.bfloat16, "device": device, "return_layernorm_output": True}
+        whole = kind(128, 256, **options)
+        options |= {"set_parallel_mode": True} if kind is te.LayerNormMLP else {"parallel_mode": "column"}
+        part = kind(128, 256, tp_group=group, sequence_parallel=True, **options, **flags)
+
+        def share(name, tensor):
+            is_shared = name.startswith("layer_norm") or name == "fc2_bias"
+            return tensor if is_shared else tensor.chunk(size, int(name == "fc2_weight"))[rank]
+
+        part.load_state_dict({name: share(name, tensor) for name, tensor in whole.state_dict().items()})
+        x = torch.randn(128, 128, device=device, dtype=torch.bfloat16) * torch.arange(1, 129, device=device)[:, None]
+        x, dy, found = x.requires_grad_(), torch.randn(128, 128 if kind is te.LayerNormMLP else 256).to(x), []
+        local, own_dy = (
+            x.detach().chunk(size)[rank].requires_grad_(),
+            dy.chunk(size, int(kind is te.LayerNormLinear))[rank],
+        )
+        if flags and isinstance(recipe, te.Float8BlockScaling) and size > 1:
+            with te.autocast(recipe=recipe), pytest.raises(NotImplementedError, match="ub_overlap_ag"):
+                part(local)
+            continue
+        for block, given, gradient in (whole, x, dy), (part, local, own_dy):
+            for _ in range(2):  # delayed scaling's second step has scales
+                with te.autocast(recipe is not None, recipe=recipe):
+                    y, normalised = block(given)
+                leaves = [given, *(p for p in block.parameters() if p.ndim == 2)]
+                gradients = torch.autograd.grad([y, normalised], leaves, [gradient, torch.ones_like(normalised)])
+            found.append([y, *gradients])
+        names = [name for name, parameter in whole.named_parameters() if parameter.ndim == 2]
+        wanted = [found[0][0].chunk(size, int(kind is te.LayerNormLinear))[rank], found[0][1].chunk(size)[rank]]
+        wanted += map(share, names, found[0][2:])
+        # A rank's own scale rounds its part otherwise.
+        most = 0.12 if isinstance(recipe, te.Float8CurrentScaling) else 0.03
+        for a, b in zip(found[1], wanted, strict=True):
+            assert (a.float() - b).norm() < most * b.float().norm(), (kind, recipe, flags)
+
+
+def sharded_activations(mesh):
+    whole = te.LayerNormMLP(8, 13, device=mesh.device_type)
+    block, x, saved = copy.deepcopy(whole), torch.randn(5, 8, device=mesh.device_type, requires_grad=True), []
+    block.fsdp_group = mesh.get_group()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        found = results(lambda x, *_: block(x), [x, *block.parameters()])
+    close(found, results(lambda x, *_: whole(x), [x, *whole.parameters()]))
+    if mesh.size() == 2:
+        assert [t.untyped_storage().nbytes() // 4 for t in saved[:2]] == [20, 33]
+    if mesh.size() == 2 and not x.is_cuda:  # on a GPU the failure ends the process
+        with pytest.raises(RuntimeError, match="fsdp_group had different activations"):
+            block(x + mesh.get_local_rank()).sum().backward()
+
+
+class ApexNorm:
+    def __new__(cls, config, hidden_size, eps):
+        return getattr(ours.apex, f"Fused{config.normalization}")(hidden_size, eps)
+
+
+def megatron(mesh):
+    """A real layer with its own norm, with ours, and with our apex names. Without dropout it needs no generator."""
+    from megatron.core import parallel_state
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import TransformerConfig, TransformerLayer
+
+    parallel_state.initialize_model_parallel()
+    sizes = {"num_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "hidden_dropout": 0, "attention_dropout": 0}
+    x, mask = torch.randn(6, 2, 32, device=mesh.device_type), torch.ones(1, 1, 6, 6, device=mesh.device_type).triu(1)
+    for normalization in ("RMSNorm", "LayerNorm"):
+        layers = []
+        for make in (None, ours.megatron.Norm, ApexNorm):
+            spec = copy.deepcopy(get_gpt_layer_local_spec(normalization=normalization, qk_layernorm=True).submodules)
+            attention = spec.self_attention.submodules
+            if make:
+                spec.input_layernorm = spec.pre_mlp_layernorm = attention.q_layernorm = attention.k_layernorm = make
+            config = TransformerConfig(**sizes, normalization=normalization, use_cpu_initialization=True)
+            layers.append(TransformerLayer(config, spec).to(x.device))
+        for parameter in layers[0].parameters():
+            torch.nn.init.normal_(parameter, std=0.3)
+        found = []
+        for layer in layers:
+            layer.load_state_dict(layers[0].state_dict())
+            with mock.patch("megatron.core.tensor_parallel.get_cuda_rng_tracker"):
+                found.append(results(lambda *_, f=layer: f(x, mask.bool())[0], [*layer.parameters()]))
+        assert isinstance(layers[1].self_attention.q_layernorm, getattr(te, normalization))
+        close(found[1:], [found[0]] * 2, rtol=1e-3, atol=1e-4)
+    parallel_state.destroy_model_parallel()
+
+
+@contextlib.contextmanager
+def stand_ins_for_a_gpu():
+    """Torch's own fallbacks for its overlapped GEMMs, ours for cuBLAS, and what Megatron asks of CUDA."""
+    fallbacks = importlib.import_module("torch.distributed._symmetric_memory")
+    collectives = torch.ops._c10d_functional
+
+    def gather(tensor, *rest, bytewise=collectives.all_gather_into_tensor):  # gloo has no FP8
+        return collectives.wait_tensor(bytewise(tensor.view(torch.uint8), *rest)).view(tensor.dtype)
+
+    with (
+        mock.patch.object(collectives, "all_gather_into_tensor", gather),
+        mock.patch.object(_gemm, "symmetric_operator", lambda name, group: getattr(fallbacks, f"_{name}_fallback")),
+        mock.patch.object(_parallel.Parallel, "check_overlap"),
+        mock.patch("torch._scaled_mm", scaled_mm),
+        mock.patch.object(torch.ops.aten, "_scaled_mm", scaled_mm),
+        mock.patch("torch.cuda.current_device", lambda: "cpu"),
+    ):
+        yield
+
+
+# Two processes can share a GPU over gloo, but not over NCCL.
+@pytest.mark.parametrize("place", ["emulator", *(pytest.param(p, marks=pytest.mark.gpu) for p in ("gpu", "gpu-gloo"))])
+def test_ranks_match_one_process(place, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
     size = 1 if place == "gpu" else 2
     commands = [
         [sys.executable, "-m", __name__, place, str(rank), str(size), str(tmp_path / "store")] for rank in range(size)
@@ -201,14 +319,23 @@ def main(place, rank, size, store):
     dist.init_process_group(
         "nccl" if place == "gpu" else "gloo", f"file://{store}", rank=int(rank), world_size=int(size)
     )
-    mesh = init_device_mesh("cuda" if place == "gpu" else "cpu", (int(size),))
-    for each in ("gpu",) if place == "gpu" else ("formula", "emulator"):
-        with installed(each):
-            for check in (sharded_tensors, data_parallel, patching, sequence_parallel, tensor_parallel):
+    if place != "emulator":
+        torch.cuda.set_device(0)
+    mesh = init_device_mesh("cpu" if place == "emulator" else "cuda", (int(size),))
+    everywhere = [sharded_tensors, data_parallel, patching, sequence_parallel, tensor_parallel]
+    on_kernels = [fusing] * (torch.__version__ >= "2.7") + [column_parallel_and_overlaps] * (torch.__version__ >= "2.9")
+    on_kernels += [sharded_activations] + [megatron] * bool(importlib.util.find_spec("megatron"))
+    checks = {
+        "emulator": {"formula": everywhere, "emulator": everywhere + on_kernels},
+        "gpu": {"gpu": everywhere + on_kernels},
+        "gpu-gloo": {"gpu": [column_parallel_and_overlaps, sharded_activations]},
+    }
+    for each, those in checks[place].items():
+        for check in those:
+            needs_gpu = place == "emulator" and check in (column_parallel_and_overlaps, megatron)
+            with installed(each), stand_ins_for_a_gpu() if needs_gpu else contextlib.nullcontext():
                 torch.manual_seed(0)
                 check(mesh)
-            if each != "formula" and torch.__version__ >= "2.7":
-                fusing(mesh)
     dist.barrier()  # no rank may leave while another still talks to it
     dist.destroy_process_group()
     print("all match")

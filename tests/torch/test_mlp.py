@@ -241,7 +241,7 @@ def test_initialisation_and_state_dicts():
 @pytest.mark.parametrize(
     "options",
     [
-        *({name: True} for name in ("ub_overlap_ag", "ub_bulk_wgrad", "checkpoint", "fp8_output", "fp8_grad")),
+        *({name: True} for name in ("fp8_output", "fp8_grad")),
         {"symmetric_ar_type": "one_shot"},
         {"activation": "tanh"},
         {"activation_params": {"limit": 1.0}},
@@ -267,21 +267,11 @@ def test_bad_calls():
             block(x)
 
 
-@pytest.fixture
-def fp8_device(kernel_device, monkeypatch):
-    def scaled_mm(a, b, a_scale, b_scale, bias, out_dtype, use_fast_accum):
-        assert a.is_contiguous() and b.t().is_contiguous() and a.shape[1] % 16 == b.shape[1] % 16 == 0
-        return ((a.float() * a_scale) @ (b.float() * b_scale) + (0 if bias is None else bias)).to(out_dtype)
-
-    if kernel_device == "cpu":  # cuBLAS is not here
-        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    return kernel_device
-
-
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_quantising_a_matrix(kernel_device, dtype):
     matrix = torch.randn(144, 272, device=kernel_device).bfloat16()
-    by_rows, by_columns, scale = _quantize.quantize(matrix, dtype, True, True)
+    largest = _quantize.largest_magnitude(matrix)
+    by_rows, by_columns, scale, _ = _quantize.quantize(matrix, dtype, (True, True), "current", largest)[0]
     close(scale, matrix.abs().max().float() / torch.finfo(dtype).max)
     assert torch.equal(by_rows.float().t(), by_columns.float())
     close(by_rows.float(), matrix.float() / scale, rtol=torch.finfo(dtype).eps * 0.501, atol=torch.finfo(dtype).tiny)

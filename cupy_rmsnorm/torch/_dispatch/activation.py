@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._plan.layout import ALIGNMENT
 from ..._plan.sizes import ceil_div
 from ..._spec.dtypes import accumulator, dtype_name
-from .elementwise import THREADS, aligned, launch, shown_to_tracers
+from .elementwise import THREADS, WARPS, aligned, launch, shown_to_tracers
 from .kernels import has_kernels
 
 # Each activation's curve, and whether the second half of fc1's output multiplies it.
@@ -42,12 +42,16 @@ class Activation(NamedTuple):
 
     def forward(self, *hidden: Tensor) -> Tensor:
         """`hidden` is fc1's output, with two axes, or its two halves apart."""
-        return _activation(hidden, None, *self)[0] if has_kernels(hidden[0]) else self.formula(*hidden)
+        return _activation(hidden, None, None, *self)[0] if has_kernels(hidden[0]) else self.formula(*hidden)
+
+    def quantized(self, hidden: Tensor, scale: Tensor) -> list[Tensor]:
+        """The output over the scale in e4m3, and magnitudes of which the largest is the output's."""
+        return _activation([hidden], None, scale, *self)
 
     def backward(self, hidden: Sequence[Tensor], doutput: Tensor) -> list[Tensor]:
         """The output again and the gradient of fc1's output, or the gradients of the two halves."""
         if has_kernels(doutput):
-            return _activation(hidden, doutput, *self)
+            return _activation(hidden, doutput, None, *self)
         with torch.enable_grad():
             output = self.formula(*(leaves := [each.detach().requires_grad_() for each in hidden]))
         return [output.detach(), *torch.autograd.grad(output, leaves, doutput)][-2:]
@@ -73,35 +77,54 @@ class Activation(NamedTuple):
         return output.to(dtype)
 
 
-def _blanks(hidden: Sequence[Tensor], doutput: Tensor | None, curve: str, gated: bool, *_: Any) -> list[Tensor]:
+def _blocks(rows: int, cols: int, itemsize: int) -> tuple[Any, int]:
+    """How many there are, and how many elements a thread takes."""
+    elements = ALIGNMENT // itemsize if cols * itemsize % ALIGNMENT == 0 else 1
+    return ceil_div(rows * cols // elements, THREADS), elements
+
+
+def _blanks(hidden: Sequence[Tensor], doutput: Any, scale: Any, curve: str, gated: bool, *_: Any) -> list[Tensor]:
     rows, cols = hidden[0].shape
     shapes = [(rows, cols // 2 if gated and len(hidden) == 1 else cols)] + [(rows, cols)] * (doutput is not None)
+    if scale is not None:
+        warps = _blocks(*shapes[0], hidden[0].itemsize)[0] * WARPS
+        return [scale.new_empty(shapes[0], dtype=torch.float8_e4m3fn), scale.new_empty(warps)]
     return [hidden[0].new_empty(shape) for shape in shapes]
 
 
 @shown_to_tracers(
-    "Tensor[] hidden, Tensor? doutput, str curve, bool gated, float alpha, float limit, float offset, bool stepwise",
+    "Tensor[] hidden, Tensor? doutput, Tensor? scale, str curve, bool gated, float alpha, float limit, float offset, "
+    "bool stepwise",
     _blanks,
 )
-def _activation(hidden: Sequence[Tensor], doutput: Tensor | None, *settings: Any) -> list[Tensor]:
-    activation, results = Activation(*settings), _blanks(hidden, doutput, *settings)
+def _activation(hidden: Sequence[Tensor], doutput: Tensor | None, scale: Tensor | None, *settings: Any) -> list[Tensor]:
+    activation, results = Activation(*settings), _blanks(hidden, doutput, scale, *settings)
     a, b = activation.halves([aligned(each, may_have_gaps=True) for each in hidden])
     output, da, db = results[0], None, None
     if doutput is not None:
         output, da, db = (None, *results) if len(hidden) == 2 else (output, *activation.halves(results[1:]))  # type: ignore[assignment]
 
     (rows, cols), wide = a.shape, accumulator(dtype_name(a.dtype))
-    elements = ALIGNMENT // a.itemsize if cols * a.itemsize % ALIGNMENT == 0 else 1
+    blocks, elements = _blocks(rows, cols, a.itemsize)
     constants = {"kCols": cols, "kElements": elements, "kCurve": f"Curve::k{activation.curve.title()}"}
-    constants |= {"kGated": activation.gated, "kStepwise": activation.stepwise}
+    constants |= {"kGated": activation.gated, "kStepwise": activation.stepwise, "kQuantizes": scale is not None}
     pitches = [0 if each is None else each.stride(0) * a.itemsize for each in (a, b, da)]
     reals = activation.alpha, activation.limit, activation.linear_offset
     launch(
         "activation_forward" if doutput is None else "activation_backward",
         {"Format": dtype_name(a.dtype), "Acc": wide},
         constants,
-        ceil_div(rows * cols // elements, THREADS),
-        [a, b, output, None if doutput is None else aligned(doutput), da, db],
+        blocks,
+        [
+            a,
+            b,
+            output,
+            None if doutput is None else aligned(doutput),
+            da,
+            db,
+            scale,
+            None if scale is None else results[1],
+        ],
         struct.pack(f"=4q3{'d' if wide == 'float64' else 'f'}", rows, *pitches, *reals),
     )
     return results

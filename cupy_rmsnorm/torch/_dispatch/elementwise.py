@@ -13,7 +13,7 @@ from ..._runtime import devices
 from .internals import is_watched, stream_function
 
 _Kernel = Callable[..., list[Tensor]]
-THREADS = 256  # as in the kernels
+THREADS, WARPS = 256, 8  # of a block, as in the kernels
 
 
 def shown_to_tracers(arguments: str, blanks: Callable[..., list[Tensor]]) -> Callable[[_Kernel], _Kernel]:

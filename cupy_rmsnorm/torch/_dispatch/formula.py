@@ -190,6 +190,8 @@ class Formula:
         if self.options.fp8_dtype:
             # An infinity would saturate, so it becomes NaN. A finite y that overflows its dtype still saturates.
             y = found["y"].float() + (y * 0).float()
+            if "amax" in results:
+                found["amax"] = y.abs().nan_to_num(0.0).amax(self.dims, keepdim=True)
             found["y"], found["scale_out"] = self.quantized(y, getattr(torch, self.options.fp8_dtype))
         return {name: found[name] for name in results}
 

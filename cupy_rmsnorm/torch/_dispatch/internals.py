@@ -61,9 +61,14 @@ def next_node_number() -> int:
     return int(torch.autograd._get_sequence_nr())
 
 
-def running_node_number() -> int:
+def running_node() -> tuple[int, bool]:
+    """The number of the one that backward is in, and whether it is a reentrant checkpoint's, of whichever library."""
     node = torch._C._current_autograd_node()
-    return next_node_number() if node is None else int(node._sequence_nr())
+    return (next_node_number(), False) if node is None else (node._sequence_nr(), "checkpoint" in node.name().lower())
+
+
+def is_in_function_forward() -> bool:
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def constant_under_dynamo(function: _F) -> _F:
@@ -128,6 +133,20 @@ def replicates_implicitly(dtensor: Any) -> bool:
 
 def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*arguments, **options)
+
+
+def symmetric_operator(name: str, group: Any) -> Any:
+    """One of torch's GEMMs that overlap a collective."""
+    from torch.distributed import _symmetric_memory
+
+    if torch.__version__ < "2.9":
+        _symmetric_memory.enable_symm_mem_for_group(group.group_name)
+    return getattr(torch.ops.symm_mem, name)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """It does not wait for a GPU, where a failure shows at a later call."""
+    torch._assert_async(condition, message)
 
 
 # ---- Captured graphs.

@@ -32,7 +32,7 @@ def norm_maker(*names: str) -> Callable[..., Norm]:
     def make(shape: Any, *values: Any) -> Norm:
         if is_dynamo_compiling():
             sizes = (shape,) if isinstance(shape, (int, torch.SymInt)) else tuple(shape)
-            constants = {name: _specialised(values[number]) for number, name in enumerate(names)}
+            constants = {name: specialised(values[number]) for number, name in enumerate(names)}
             return Norm(sizes, _options_text(len(sizes), **constants), constants.get("axis"))
         try:
             return known(*values, *shape) if isinstance(shape, (tuple, list)) else known(*values, shape)
@@ -54,7 +54,7 @@ def _is_traced(size: Any) -> bool:
     return isinstance(size, torch.Tensor) and torch.jit.is_tracing()
 
 
-def _specialised(value: Any) -> Any:
+def specialised(value: Any) -> Any:
     """Dynamo may hold a number as a symbol. Taking it apart makes it a constant, with a guard."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         return value

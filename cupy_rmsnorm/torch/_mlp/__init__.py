@@ -1,6 +1,17 @@
-"""Norm, fc1, activation, fc2 as one module. Nothing else in the package imports this."""
+"""Transformer Engine's blocks: a norm and a linear layer, or those with an activation and a second layer."""
 
-from ._context import fp8_autocast
-from ._module import LayerNormMLP
+from ._context import autocast, fp8_autocast, fp8_model_init
+from ._layers import LayerNormLinear, LayerNormMLP
+from ._recipes import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format
 
-__all__ = ["LayerNormMLP", "fp8_autocast"]
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "autocast",
+    "fp8_autocast",
+    "fp8_model_init",
+]

@@ -1,46 +1,123 @@
-"""fp8_autocast, and what it means when a checkpoint runs a forward again during backward."""
+"""The context managers, and what they mean when a checkpoint runs a forward again during backward."""
 
 import collections
 import contextlib
-import contextvars
-from collections.abc import Iterator
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from .._dispatch.internals import backward_pass, next_node_number, running_node_number
+from torch.compiler import is_dynamo_compiling
 
-
-class _Context(NamedTuple):
-    is_on: bool
-    since: int  # autograd's next node, when this came into force
-    entered_in: int | None  # the backward pass that was running then
+from .._dispatch import internals
+from ._recipes import Recipe, checked_recipe, refuse
 
 
-_current = contextvars.ContextVar("fp8_context", default=_Context(False, 0, None))  # noqa: B039
+class Context(NamedTuple):
+    scaling: str | None = None  # Scaling as text, which Dynamo can guard on. None without FP8
+    recipe: Recipe | None = None
+    group: Any = None
+    entry: object = None  # tells one `with` from the next
+    since: int = 0  # autograd's next node, when this came into force
+    entered_in: int | None = None  # the backward pass that was running then
+    is_in_function: bool = False  # whether that was in an autograd function's forward, as a reentrant checkpoint's
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        self.context, self.stores_fp8 = Context(), False
+
+
+state = _State()
+
+
+class autocast(contextlib.ContextDecorator):
+    """The blocks' GEMMs run in FP8 in here, and so does the backward of what ran in here, checkpointed or not.
+
+    `recipe` defaults to current scaling. Delayed scaling takes one step each time that this is entered, and takes the
+    largest magnitudes over `amax_reduction_group`, which defaults to every rank.
+    """
+
+    __module__ = "cupy_rmsnorm.torch.te"
+
+    def __init__(
+        self, enabled: bool = True, calibrating: bool = False, recipe: Recipe | None = None,
+        amax_reduction_group: Any = None, _graph: bool = False,
+    ) -> None:  # fmt: skip
+        refuse(calibrating=calibrating)
+        self.recipe, self.group = checked_recipe("recipe", recipe) if enabled else None, amax_reduction_group
+
+    def __enter__(self) -> None:
+        scaling = None if self.recipe is None else _text(*self.recipe.scaling())
+        state.context = _Entered(Context(scaling, self.recipe, self.group), state.context).stamped()
+
+    def __exit__(self, *_: object) -> None:
+        state.context = state.context.entry.left()  # type: ignore[attr-defined]
+
+
+@internals.constant_under_dynamo
+def _text(*scaling: Any) -> str:
+    return repr(scaling)
+
+
+class _Entered:
+    def __init__(self, inner: Context, outer: Context) -> None:
+        self.inner, self.outer = inner, outer
+
+    def stamped(self) -> Context:
+        if is_dynamo_compiling():
+            return Context(self.inner.scaling, self.inner.recipe, self.inner.group, self)
+        now = internals.next_node_number(), internals.backward_pass(), internals.is_in_function_forward()
+        return Context(*self.inner[:3], self, *now)
+
+    def left(self) -> Context:
+        return self.outer if is_dynamo_compiling() else self.outer._replace(since=internals.next_node_number())
+
+
+def fp8_autocast(
+    enabled: bool = True, calibrating: bool = False, fp8_recipe: Recipe | None = None, fp8_group: Any = None,
+    _graph: bool = False,
+) -> autocast:  # fmt: skip
+    """`te.autocast` by its older name. The blocks' GEMMs run in FP8 in here, with current scaling by default."""
+    return autocast(enabled, calibrating, checked_recipe("fp8_recipe", fp8_recipe) if enabled else None, fp8_group)
 
 
 @contextlib.contextmanager
-def fp8_autocast(enabled: bool = True) -> Iterator[None]:
-    """LayerNormMLP's GEMMs run in FP8 in here, and so does the backward of what ran in here, checkpointed or not."""
-    outer = _current.get()
-    _current.set(_Context(enabled, next_node_number(), backward_pass()))
+def fp8_model_init(
+    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
+) -> Iterator[None]:
+    """Blocks that are built in here keep their weights in e4m3, whatever the recipe. Those cannot be trained."""
+    refuse(preserve_high_precision_init_val=preserve_high_precision_init_val)
+    checked_recipe("recipe", recipe)
+    outer, state.stores_fp8 = state.stores_fp8, enabled
     try:
         yield
     finally:
-        _current.set(outer._replace(since=next_node_number()))
+        state.stores_fp8 = outer
+
+
+class Step(NamedTuple):
+    context: Context
+    scales: Any = None  # of delayed scaling
 
 
 class Fp8History:
-    """When one block changed between FP8 and not. A recomputation must repeat the forward that it stands for."""
+    """The contexts that one block has run in. A recomputation must repeat the forward that it stands for."""
 
     def __init__(self) -> None:
-        self._changes: collections.deque[_Context] = collections.deque(maxlen=256)
+        self._steps: collections.deque[Step] = collections.deque(maxlen=256)
 
-    def uses_fp8(self) -> bool:
-        context, running = _current.get(), backward_pass()
-        if running is None:
-            if not self._changes or self._changes[-1].is_on != context.is_on:
-                self._changes.append(context)
-        elif context.entered_in != running and self._changes:  # the checkpointed code did not enter it again
-            node = running_node_number()
-            return next((each for each in reversed(self._changes) if each.since <= node), self._changes[0]).is_on
-        return context.is_on
+    def step(self, advance: Callable[[Context], Any]) -> tuple[Step, bool]:
+        """This call's, and whether it is a recomputation. `advance` gives the scales for a context that is new."""
+        context, running, steps = state.context, internals.backward_pass(), self._steps
+        if running is None or not steps:
+            if not steps or steps[-1].context.entry is not context.entry:
+                steps.append(Step(context, advance(context)))
+            return steps[-1], False
+        node, is_reentrant = internals.running_node()
+        found = next((each for each in reversed(steps) if each.context.since <= node), steps[0])
+        if context.entered_in == running:  # the checkpointed code has entered it again
+            # A reentrant checkpoint's node is made before its forward runs, and any other's nodes during it.
+            later = [each for each in steps if each.context.since > node and each.context.is_in_function]
+            alike = [each for each in later * is_reentrant + [found] if each.context.scaling == context.scaling]
+            found = alike[0] if alike else Step(context, advance(context))
+        return found, True

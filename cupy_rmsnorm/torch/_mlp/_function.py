@@ -1,5 +1,6 @@
-"""The block's autograd function. It saves x and fc1's output; backward computes the norm and the activation again."""
+"""The blocks' two passes. Forward saves x and fc1's output; backward computes the norm and the activation again."""
 
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,112 +13,171 @@ from .._dispatch.activation import Activation
 from .._dispatch.autograd import dense
 from .._dispatch.internals import is_plain, view_that_is_no_view
 from .._dispatch.operators import compute_or_show
-from .._dispatch.request import Request, present
+from .._dispatch.request import Request
 from ._delivery import Delivery
-from ._parallel import Parallel
-from ._precision import Precision
+from ._parallel import Parallel, Shards
+from ._precision import COLUMNS, ROWS, Precision
 
-_NORM_INPUTS = ("x", "weight", "bias")
-_SAVED = ("inp", "layer_norm_weight", "layer_norm_bias", "fc1_weight", "fc2_weight", "fc1's saved output")
+_NORM = {"x": "inp", "weight": "layer_norm_weight", "bias": "layer_norm_bias"}
+Named = Mapping[str, Tensor]  # "inp", the norm's parameters, and "fc1_weight" to "fc2_bias", as far as there are any
 
 
 class Block(NamedTuple):
     norm: Options
-    activation: Activation
+    activation: Activation | None  # None where the block ends with fc1
     precision: Precision
-    parallel: Parallel
-    delivery: Delivery
     returns_normalised: bool
-    returns_gathered: bool
-    adds_bias: bool  # fc2's. Otherwise it is returned
+    adds_bias: bool  # the last layer's
+    keeps_hidden: bool
+    delivery: Delivery = Delivery()
+    parallel: Parallel = Parallel()
+    returns_gathered: bool = False
+    fsdp_group: Any = None
+
+    @property
+    def last_bias(self) -> str:
+        return "fc2_bias" if self.activation else "fc1_bias"
+
+
+def forward(block: Block, tensors: Named) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The output, the norm's if it is returned, and fc1's."""
+    precision, parallel, norm, shape = block.precision, block.parallel, _norm_tensors(tensors), tensors["inp"].shape
+    gathered_rows = (shape[0] * parallel.size, *shape[1:-1]) if parallel.splits_sequence else shape[:-1]
+    normalised = compute_or_show(Request(block.norm, norm, ("y",)))["y"] if block.returns_normalised else None
+    inputs, hidden = _first_layer(block, tensors, normalised)
+    if normalised is not None and block.returns_gathered:
+        everyone = inputs if isinstance(inputs, Tensor) else parallel.gather(normalised).wait()
+        normalised = _shaped(everyone, gathered_rows)
+    elif normalised is not None:
+        normalised = _shaped(normalised, shape[:-1])
+    if not block.activation:
+        return _shaped(hidden, gathered_rows), normalised, hidden
+    activated, bias = (
+        precision.activated(block.activation, hidden),
+        tensors.get("fc2_bias") if block.adds_bias else None,
+    )
+    gemm = precision.output(activated, precision.weight("fc2_weight", tensors["fc2_weight"], ROWS), bias)
+    return _shaped(parallel.summed(gemm, parallel.overlaps_scatter).wait(), shape[:-1]), normalised, hidden
+
+
+def _first_layer(block: Block, tensors: Named, normalised: Tensor | None = None) -> tuple[Any, Tensor]:
+    """Its input for every rank's tokens, and its output."""
+    precision, bias = block.precision, tensors.get("fc1_bias") if block.activation or block.adds_bias else None
+    inputs = precision.normalised(block.norm, _norm_tensors(tensors), normalised, block.parallel)
+    gemm = precision.output(inputs, precision.weight("fc1_weight", tensors["fc1_weight"], ROWS), bias)
+    if not block.parallel.overlaps_gather:
+        return inputs, gemm.run()
+    everyone, hidden = gemm.after_gather(block.parallel.group)
+    return precision.with_everyones(inputs, everyone, ROWS), hidden
+
+
+def backward(block: Block, tensors: Named, needs: Collection[str], doutput: Tensor, dreturned: Any) -> dict[str, Any]:
+    """The gradients that autograd is to get. `tensors` also has "hidden", if that was kept."""
+    precision, parallel, delivery, norm = block.precision, block.parallel, block.delivery, _norm_tensors(tensors)
+    doutput, found = doutput.reshape(-1, doutput.shape[-1]), dict[str, Any]()
+    again = compute_or_show(Request(block.norm, norm, forward_results(block.norm, norm, statistics=True)))
+    normalised, needs_fc1 = again.pop("y"), "fc1_weight" in needs
+    inputs = parallel.gather(normalised) if needs_fc1 else None  # overlaps the GEMMs of the inputs' gradients
+    dhidden = _through_second_layer(block, tensors, needs, doutput, found) if block.activation else doutput
+
+    dfc1 = precision.operand("fc1_gradient", dhidden, (True, needs_fc1))
+    gemm = precision.input_gradient(dfc1, precision.weight("fc1_weight", tensors["fc1_weight"], COLUMNS))
+    dgathered, dlocal = (dreturned, None) if block.returns_gathered else (None, dreturned)
+    dnormalised = parallel.summed(gemm, parallel.overlaps_gradient_scatter, dgathered)  # overlaps fc1's own gradients
+    if "fc1_bias" in needs and (block.activation or block.adds_bias):
+        found["fc1_bias"] = delivery.deliver_bias("fc1_bias", dhidden.sum(0))
+    if inputs is not None:
+        gemm = precision.weight_gradient(dfc1, precision.operand("fc1_input", inputs.wait(), COLUMNS))
+        found["fc1_weight"] = delivery.deliver("fc1_weight", gemm)
+
+    dy = dnormalised.wait() if dlocal is None else dnormalised.wait().add_(dlocal.reshape(normalised.shape))
+    if wanted := {f"d{name}": own for name, own in _NORM.items() if own in needs}:
+        gradients = compute_or_show(Request(block.norm, {"dy": dy, **norm, **again}, tuple(wanted)))
+        found |= {own: gradients[name].reshape(tensors[own].shape) for name, own in wanted.items()}
+    return found
+
+
+def _through_second_layer(block: Any, tensors: Named, needs: Collection[str], doutput: Tensor, found: Any) -> Tensor:
+    """The gradient of fc1's output. fc2's own go into `found`."""
+    precision, parallel, forms = block.precision, block.parallel, (True, "fc2_weight" in needs)
+    hidden = tensors["hidden"] if "hidden" in tensors else _first_layer(block, tensors)[1]
+    dfc2 = precision.gathered("fc2_gradient", doutput, forms, parallel)
+    gemm = precision.input_gradient(dfc2, precision.weight("fc2_weight", tensors["fc2_weight"], COLUMNS))
+    everyone, dactivated = gemm.after_gather(parallel.group) if parallel.overlaps_gather else (None, gemm.run())
+    activated, dhidden = block.activation.backward([hidden], dactivated)
+    del dactivated, hidden
+    if "fc2_bias" in needs and block.adds_bias:
+        found["fc2_bias"] = block.delivery.deliver_bias("fc2_bias", doutput.sum(0))
+    if "fc2_weight" in needs:
+        dfc2 = dfc2 if everyone is None else precision.with_everyones(dfc2, everyone, forms)
+        gemm = precision.weight_gradient(dfc2, precision.operand("fc2_input", activated, COLUMNS))
+        found["fc2_weight"] = block.delivery.deliver("fc2_weight", gemm)
+    return dhidden  # type: ignore[no-any-return]
 
 
 class BlockFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, block: Block, *tensors: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """`tensors`: x, the norm's weight and bias, fc1's, and fc2's."""
-        *norm_inputs, fc1_weight, fc1_bias, fc2_weight, fc2_bias = tensors
-        precision, parallel, shape = block.precision, block.parallel, tensors[0].shape
-        norm = _norm_tensors(norm_inputs)
-        normalised = compute_or_show(Request(block.norm, norm, ("y",)))["y"] if block.returns_normalised else None
-        inputs = precision.normalised(block.norm, norm, parallel, normalised)
-        hidden = precision.output(inputs, precision.weight("fc1_weight", fc1_weight, True), fc1_bias)
-        activated = precision.operand(block.activation.forward(hidden), False, True, False)
-        added, returned = (fc2_bias, None) if block.adds_bias else (None, fc2_bias)
-        output = precision.output(activated, precision.weight("fc2_weight", fc2_weight, True), added)
+    """Several tensors may have one name: they are the pieces of a parameter, joined along its first axis."""
 
-        ctx.block = block
-        ctx.save_for_backward(*norm_inputs, fc1_weight, fc2_weight, hidden)
+    @staticmethod
+    def forward(ctx: Any, block: Block, names: Sequence[str], *given: Tensor) -> tuple[Any, ...]:
+        tensors = joined(names, given)
+        output, normalised, hidden = forward(block, tensors)
+        block.precision.end_forward()
+        kept = [given[0], *[hidden] * block.keeps_hidden]
+        # Ranks that split fc1 between them have different outputs of it.
+        groups = [block.fsdp_group, None if block.fsdp_group is block.parallel.group else block.fsdp_group]
+        ctx.shards = [Shards(each, group) for each, group in zip(kept, groups, strict=False)]
+        ctx.save_for_backward(*[shards.own(each) for shards, each in zip(ctx.shards, kept, strict=True)], *given[1:])
+        ctx.block, ctx.names, ctx.output = block, names, (output.shape, output.dtype)
         ctx.set_materialize_grads(False)
-        if normalised is not None and block.returns_gathered:
-            normalised = inputs if isinstance(inputs, Tensor) else parallel.gather(normalised).wait()
-            normalised = _shaped(normalised, (shape[0] * parallel.size, *shape[1:]))
-        elif normalised is not None:
-            normalised = _shaped(normalised, shape)
-        return (
-            _shaped(parallel.reduce(output).wait(), shape),
-            normalised,
-            None if returned is None else returned.to(output.dtype, copy=True),
-        )
+        bias = None if block.adds_bias else tensors.get(block.last_bias)
+        return output, normalised, None if bias is None else bias.to(output.dtype, copy=True)
 
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, doutput: Any, dnormalised: Any, dbias: Any) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise RuntimeError("LayerNormMLP has no second derivative; call backward without create_graph")
-        with torch.autocast(ctx.block.delivery.weights["fc1_weight"].device.type, enabled=False):
-            return None, *_backward(ctx.block, ctx.saved_tensors, ctx.needs_input_grad[1:], *gradients)
+            raise RuntimeError("the block has no second derivative; call backward without create_graph")
+        block, names, saved = ctx.block, ctx.names, ctx.saved_tensors
+        saved_names = [*("inp", "hidden")[: len(ctx.shards)], *names[1:]]
+        for name, tensor in zip(saved_names, saved, strict=True):
+            if is_plain(tensor):
+                check_storage(name, tensor)
+        activations = [shards.whole(each) for shards, each in zip(ctx.shards, saved, strict=False)]
+        parameters, wanted = saved[len(activations) :], ctx.needs_input_grad[2:]
+        needs = {name for name, need in zip(names, wanted, strict=True) if need}
+        block.delivery.begin()
+        doutput = saved[0].new_zeros(ctx.output[0], dtype=ctx.output[1]) if doutput is None else dense(doutput)
+        with torch.autocast(doutput.device.type, enabled=False):
+            found = backward(
+                block, joined(saved_names, [*activations, *parameters]), needs, doutput, dense(dnormalised)
+            )
+        if dbias is not None and block.last_bias in needs:
+            found[block.last_bias] = block.delivery.deliver_bias(block.last_bias, dbias)
+        return None, None, *_pieces(found, names, [activations[0], *parameters])
 
 
-def _backward(block: Block, saved: Any, needs: Any, doutput: Any, dreturned: Any, dfc2_bias: Any) -> list[Any]:
-    for name, tensor in zip(_SAVED, saved, strict=True):
-        if tensor is not None and is_plain(tensor):
-            check_storage(name, tensor)
-    doutput, dreturned = dense(doutput), dense(dreturned)
-    *norm_inputs, fc1_weight, fc2_weight, hidden = saved
-    needs_fc1, needs_fc1_bias, needs_fc2, needs_fc2_bias = needs[3:]
-    precision, parallel, delivery, norm = block.precision, block.parallel, block.delivery, _norm_tensors(norm_inputs)
-    delivery.begin()
-    doutput = hidden.new_zeros(norm["x"].shape) if doutput is None else doutput.reshape(norm["x"].shape)
-    every_doutput = parallel.gather(doutput)
-    again = compute_or_show(Request(block.norm, norm, forward_results(block.norm, norm, statistics=True)))
-    inputs = parallel.gather(again.pop("y")) if needs_fc1 else None  # overlaps the two GEMMs that follow
-
-    dfc2 = precision.operand(every_doutput.wait(), True, True, needs_fc2)
-    dactivated = precision.input_gradient(dfc2, precision.weight("fc2_weight", fc2_weight, False))
-    activated, dhidden = block.activation.backward([hidden], dactivated)
-    del dactivated
-    dfc1 = precision.operand(dhidden, True, True, needs_fc1)
-    dnormalised = precision.input_gradient(dfc1, precision.weight("fc1_weight", fc1_weight, False))
-    if dreturned is not None and block.returns_gathered:
-        dnormalised += dreturned.reshape(dnormalised.shape)
-    reduced = parallel.reduce(dnormalised)  # overlaps the weight gradients
-
-    found: list[Any] = [None] * 4
-    if needs_fc1_bias:
-        found[1] = delivery.deliver_bias("fc1_bias", dhidden.sum(0))
-    if needs_fc2_bias and (block.adds_bias or dfc2_bias is not None):
-        found[3] = delivery.deliver_bias("fc2_bias", doutput.sum(0) if block.adds_bias else dfc2_bias)
-    if needs_fc2:
-        found[2] = delivery.deliver("fc2_weight", precision, dfc2, precision.operand(activated, False, False, True))
-    del activated
-    if inputs is not None:
-        found[0] = delivery.deliver("fc1_weight", precision, dfc1, precision.operand(inputs.wait(), False, False, True))
-
-    dy = reduced.wait()
-    if dreturned is not None and not block.returns_gathered:
-        dy += dreturned.reshape(dy.shape)
-    wanted = tuple(f"d{name}" for name, need in zip(_NORM_INPUTS, needs, strict=False) if need)
-    gradients = compute_or_show(Request(block.norm, {"dy": dy, **norm, **again}, wanted)) if wanted else {}
-    dx = gradients["dx"].reshape(norm_inputs[0].shape) if "dx" in gradients else None
-    return [dx, gradients.get("dweight"), gradients.get("dbias"), *found]
+def joined(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    pieces: dict[str, list[Tensor]] = {}
+    for name, tensor in zip(names, tensors, strict=True):
+        pieces.setdefault(name, []).append(tensor)
+    return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in pieces.items()}
 
 
-def _norm_tensors(norm_inputs: Any) -> dict[str, Tensor]:
-    x, *parameters = norm_inputs
-    return present(_NORM_INPUTS, (x.reshape(-1, x.shape[-1]).resolve_neg(), *parameters))
+def _pieces(gradients: Mapping[str, Any], names: Sequence[str], likes: Sequence[Tensor]) -> list[Any]:
+    pieces, starts = [], dict.fromkeys(names, 0)
+    for name, like in zip(names, likes, strict=True):
+        gradient, start, starts[name] = gradients.get(name), starts[name], starts[name] + len(like)
+        is_whole = gradient is None or names.count(name) == 1
+        pieces.append(gradient if is_whole else gradient[start : starts[name]])  # type: ignore[index]
+    return pieces
 
 
-def _shaped(matrix: Tensor, shape: Any) -> Tensor:
+def _norm_tensors(tensors: Named) -> dict[str, Tensor]:
+    found = {name: tensors[own] for name, own in _NORM.items() if own in tensors}
+    return found | {"x": found["x"].reshape(-1, found["x"].shape[-1]).resolve_neg()}
+
+
+def _shaped(matrix: Tensor, rows: Sequence[int]) -> Tensor:
     """A reshaped result that is no view: Megatron's pipeline refuses those, and autograd their change in place."""
-    return view_that_is_no_view(matrix.contiguous(), shape)  # type: ignore[no-any-return]
+    return view_that_is_no_view(matrix.contiguous(), (*rows, matrix.shape[1]))  # type: ignore[no-any-return]

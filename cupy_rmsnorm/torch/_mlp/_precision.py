@@ -1,30 +1,27 @@
-"""The block's GEMMs, in the activations' dtype or in FP8."""
+"""How the operands of the block's GEMMs are prepared: in the activations' dtype, or in FP8 by one of the recipes."""
 
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..._runtime import devices
 from ..._spec.options import Options
-from .._dispatch.internals import scaled_mm
+from .._dispatch.activation import Activation
 from .._dispatch.kernels import has_kernels
 from .._dispatch.operators import compute_or_show
 from .._dispatch.request import Request, Tensors
+from ._delayed import SLOTS, Amaxes
+from ._gemm import Fp8Gemm, Gemm
 from ._parallel import Parallel
-from ._quantize import Fp8, quantize
+from ._quantize import BLOCK, E4M3, Fp8, largest_magnitude, quantize, restored
+from ._recipes import Scaling
 
+ROWS, COLUMNS, BOTH = (True, False), (False, True), (True, True)
 _MULTIPLE = 16  # of every size in an FP8 GEMM
-
-
-def _has_wide_output(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether addmm can add a product of this dtype into float32."""
-    if device.type != "cuda" or not hasattr(torch.ops.aten.addmm, "dtype_out"):  # torch 2.8
-        return False
-    if dtype == torch.bfloat16:
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return dtype == torch.float16 and not torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def has_row_scales(arch: int) -> bool:
@@ -34,113 +31,190 @@ def has_row_scales(arch: int) -> bool:
 
 
 class Precision:
-    """GEMMs in `dtype`. An operand is prepared once, for the GEMMs that read its rows or its columns."""
+    """GEMMs in `dtype`. An operand, named as in SLOTS, is prepared once for the GEMMs that read its rows or columns."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
+        self.stored_scales: Mapping[str, Tensor] = {}  # of the weights that are kept in FP8
 
-    def normalised(self, options: Options, tensors: Tensors, parallel: Parallel, known: Tensor | None) -> Any:
-        """fc1's input. `known` is the norm's output, if that has been needed anyway."""
-        return parallel.gather(
-            compute_or_show(Request(options, tensors, ("y",)))["y"] if known is None else known
-        ).wait()
+    def end_forward(self) -> None:
+        pass
 
-    def weight(self, name: str, weight: Tensor, by_rows: bool) -> Any:
-        return weight.to(self.dtype)
+    def normalised(self, options: Options, tensors: Tensors, known: Tensor | None, parallel: Parallel) -> Any:
+        """fc1's input, gathered unless its GEMM does that. `known` is the norm's output, if it was needed anyway."""
+        y = compute_or_show(Request(options, tensors, ("y",)))["y"] if known is None else known
+        return self.gathered("fc1_input", y, ROWS, parallel)
 
-    def operand(self, matrix: Tensor, is_gradient: bool, by_rows: bool, by_columns: bool) -> Any:
+    def gathered(self, slot: str, rows: Tensor, forms: tuple[bool, bool], parallel: Parallel) -> Any:
+        if parallel.overlaps_gather:
+            return self.operand(slot, rows, ROWS, parallel.group)
+        return self.operand(slot, parallel.gather(rows).wait(), forms)
+
+    def with_everyones(self, operand: Any, everyone: Tensor, forms: tuple[bool, bool]) -> Any:
+        """The operand, from the rows that a GEMM has gathered."""
+        return everyone
+
+    def activated(self, activation: Activation, hidden: Tensor) -> Any:
+        return self.operand("fc2_input", activation.forward(hidden), ROWS)
+
+    def weight(self, slot: str, weight: Tensor, forms: tuple[bool, bool]) -> Any:
+        scale = self.stored_scales.get(slot)
+        return weight.to(self.dtype) if scale is None else restored(weight, scale, self.dtype)
+
+    def operand(self, slot: str, matrix: Tensor, forms: tuple[bool, bool], group: Any = None) -> Any:
+        """The ranks of `group` must get the same scale."""
         return matrix
 
-    def output(self, inputs: Any, weight: Any, bias: Tensor | None) -> Tensor:
-        return torch.nn.functional.linear(inputs, weight, None if bias is None else bias.to(self.dtype))
+    def output(self, inputs: Any, weight: Any, bias: Tensor | None) -> Gemm | Fp8Gemm:
+        return Gemm(inputs, weight.t(), None if bias is None else bias.to(self.dtype))
 
-    def input_gradient(self, doutput: Any, weight: Any) -> Tensor:
-        return torch.mm(doutput, weight)
+    def input_gradient(self, doutput: Any, weight: Any) -> Gemm | Fp8Gemm:
+        return Gemm(doutput, weight)
 
-    def weight_gradient(self, doutput: Any, inputs: Any) -> Tensor:
-        return torch.mm(doutput.t(), inputs)
-
-    def add_weight_gradient(self, doutput: Any, inputs: Any, into: Tensor, overwrite: bool) -> None:
-        beta = 0 if overwrite else 1
-        if into.dtype == self.dtype:
-            into.addmm_(doutput.t(), inputs, beta=beta)
-        elif into.dtype == torch.float32 and _has_wide_output(self.dtype, into.device):
-            torch.addmm(into, doutput.t(), inputs, out_dtype=into.dtype, beta=beta, out=into)
-        else:
-            (into.copy_ if overwrite else into.add_)(self.weight_gradient(doutput, inputs))
+    def weight_gradient(self, doutput: Any, inputs: Any) -> Gemm | Fp8Gemm:
+        return Gemm(doutput.t(), inputs)
 
 
-class Fp8Precision(Precision):
-    """e4m3 for activations and weights and e5m2 for gradients, with scales from the current values."""
+class Current(Precision):
+    """FP8 with scales from the values at hand. Quantised weights are kept in `kept`, if that is set, and reused."""
 
-    def __init__(self, dtype: torch.dtype, kept: dict[str, Fp8] | None, scales_rows: bool) -> None:
-        """Quantised weights are kept in `kept`, if given, and taken from it when they are there."""
+    kept: dict[Any, Fp8] | None = None
+    has_blocks = False
+
+    def __init__(self, dtype: torch.dtype, scaling: Scaling, arch: int) -> None:
         super().__init__(dtype)
-        self.kept, self.scales_rows = kept, scales_rows
+        self.scaling, self.arch = scaling, arch
 
-    def normalised(self, options: Options, tensors: Tensors, parallel: Parallel, known: Tensor | None) -> Any:
-        if not self.scales_rows:
-            return self.operand(super().normalised(options, tensors, parallel, known), False, True, False)
-        tensors = {
-            name: tensor.detach() for name, tensor in tensors.items()
-        }  # a trace may be replayed with gradients on
-        found = compute_or_show(Request(options._replace(fp8="e4m3"), tensors, ("y", "scale_out")))
-        data, scale = parallel.gather(found["y"].view(torch.uint8)), parallel.gather(found["scale_out"])
-        return Fp8(data.wait().view(found["y"].dtype), None, scale.wait())
+    def _format(self, slot: str) -> torch.dtype:
+        return torch.float8_e5m2 if slot.endswith("gradient") and self.scaling.has_wide_gradients else E4M3
 
-    def weight(self, name: str, weight: Tensor, by_rows: bool) -> Any:
+    def _fp8_norm(self, options: Options, tensors: Tensors, second: str, **more: Any) -> tuple[Tensor, Tensor]:
+        tensors = {name: each.detach() for name, each in tensors.items()}  # a trace may be replayed with gradients on
+        options = options._replace(fp8="e4m3", power_of_two=self.scaling.power_of_two, **more)
+        data, other = compute_or_show(Request(options, tensors, ("y", second))).values()
+        return data, other
+
+    def normalised(self, options: Options, tensors: Tensors, known: Tensor | None, parallel: Parallel) -> Any:
+        if not has_row_scales(self.arch):
+            return super().normalised(options, tensors, known, parallel)
+        data, scale = self._fp8_norm(options, tensors, "scale_out")
+        if not parallel.overlaps_gather:
+            data, scale = (each.wait() for each in [parallel.gather(data), parallel.gather(scale)])
+        return Fp8(data, None, scale, None)
+
+    def with_everyones(self, operand: Any, everyone: Tensor, forms: tuple[bool, bool]) -> Any:
+        operand = operand._replace(by_rows=everyone)
+        return operand.with_columns() if forms[1] else operand
+
+    def weight(self, slot: str, weight: Tensor, forms: tuple[bool, bool]) -> Any:
+        if (scale := self.stored_scales.get(slot)) is not None:
+            if not self.has_blocks:
+                found = Fp8(weight.detach().to(E4M3), None, scale, scale)
+                return found.with_columns() if forms[1] else found
+            return self.operand(slot, restored(weight, scale, self.dtype), forms)
         if self.kept is None:
-            return self.operand(weight, False, by_rows, not by_rows)
-        if name not in self.kept:
-            self.kept[name] = self.operand(weight, False, True, True)
-        return self.kept[name]
+            return self.operand(slot, weight, forms)
+        if (slot, self.scaling) not in self.kept:
+            self.kept[slot, self.scaling] = self.operand(slot, weight, BOTH)
+        return self.kept[slot, self.scaling]
 
-    def operand(self, matrix: Tensor, is_gradient: bool, by_rows: bool, by_columns: bool) -> Any:
-        return quantize(matrix, torch.float8_e5m2 if is_gradient else torch.float8_e4m3fn, by_rows, by_columns)
+    def operand(self, slot: str, matrix: Tensor, forms: tuple[bool, bool], group: Any = None) -> Any:
+        largest = largest_magnitude(matrix)
+        if group is not None:
+            dist.all_reduce(largest := largest.nan_to_num(torch.inf, torch.inf), dist.ReduceOp.MAX, group)
+        return quantize(matrix, self._format(slot), forms, "current", largest, self.scaling.power_of_two)[0]
 
-    def output(self, inputs: Any, weight: Any, bias: Tensor | None) -> Tensor:
-        # If one side is scaled by rows, the other must be too. Such GEMMs write only bfloat16.
-        scale = weight.scale.expand(1, len(weight.by_rows)).contiguous() if inputs.scale.ndim else weight.scale
-        bias = None if bias is None else bias.bfloat16().clone()  # cuBLAS needs it aligned
-        return _product(inputs.by_rows, weight.by_rows, inputs.scale, scale, torch.bfloat16, bias, fast=True).to(
-            self.dtype
+    def _gemm(self, number: int, a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any = None) -> Fp8Gemm:
+        """a times b transposed. Those with a scale for each row write only bfloat16, so all forward GEMMs do."""
+        writes, is_fast = self.dtype if number else torch.bfloat16, self.scaling.is_fast[number]
+        return Fp8Gemm(
+            a,
+            b.t(),
+            a_scale,
+            self._scales_of_b(a_scale, b, b_scale),
+            writes,
+            self.dtype,
+            is_fast,
+            bias,
+            self.has_blocks,
         )
 
-    def input_gradient(self, doutput: Any, weight: Any) -> Tensor:
-        return _product(doutput.by_rows, weight.by_columns, doutput.scale, weight.scale, self.dtype)
+    def _scales_of_b(self, a_scale: Tensor, b: Tensor, scale: Tensor) -> Tensor:
+        """If one side is scaled by rows, the other must be too."""
+        return scale.expand(1, len(b)).contiguous() if a_scale.ndim else scale
 
-    def weight_gradient(self, doutput: Any, inputs: Any) -> Tensor:
-        return _product(doutput.by_columns, inputs.by_columns, doutput.scale, inputs.scale, self.dtype)
+    def output(self, inputs: Any, weight: Any, bias: Tensor | None) -> Gemm | Fp8Gemm:
+        return self._gemm(0, inputs.by_rows, inputs.scale, weight.by_rows, weight.scale, bias)
 
-    def add_weight_gradient(self, doutput: Any, inputs: Any, into: Tensor, overwrite: bool) -> None:
-        gradient = _product(doutput.by_columns, inputs.by_columns, doutput.scale, inputs.scale, torch.float32)
-        (into.copy_ if overwrite else into.add_)(gradient)
+    def input_gradient(self, doutput: Any, weight: Any) -> Gemm | Fp8Gemm:
+        return self._gemm(1, doutput.by_rows, doutput.scale, weight.by_columns, weight.column_scale)
 
-
-def _product(
-    a: Tensor,
-    b: Tensor,
-    a_scale: Tensor,
-    b_scale: Tensor,
-    dtype: torch.dtype,
-    bias: Tensor | None = None,
-    fast: bool = False,
-) -> Tensor:
-    """a times b transposed. Gradients, which sum many small terms, do not use the tensor cores' short accumulator."""
-    if 0 in a.shape:
-        return a.new_zeros(len(a), len(b), dtype=dtype)
-    return scaled_mm(a, b.t(), a_scale, b_scale, bias=bias, out_dtype=dtype, use_fast_accum=fast)
+    def weight_gradient(self, doutput: Any, inputs: Any) -> Gemm | Fp8Gemm:
+        return self._gemm(2, doutput.by_columns, doutput.column_scale, inputs.by_columns, inputs.column_scale)
 
 
-def fp8_precision(x: Tensor, dtype: torch.dtype, sizes: dict[str, int], kept: dict[str, Fp8] | None) -> Precision:
+class Delayed(Current):
+    """The scales are known beforehand, so the norm and the activation write FP8 and their amax in one pass."""
+
+    def begin(self, amaxes: Amaxes, scales: Tensor, is_recomputation: bool) -> None:
+        # A GEMM needs each scale aligned.
+        self.scales = dict(zip(SLOTS, scales[:, None].repeat(1, 4)[:, 0], strict=True))
+        self.amaxes, self.records_forward = amaxes, not is_recomputation
+
+    def end_forward(self) -> None:
+        self.records_forward = False
+
+    def _recorded(self, slot: str, data: Tensor, largest: Tensor) -> Fp8:
+        if self.records_forward or slot.endswith("gradient"):
+            self.amaxes.record(slot, largest)
+        return Fp8(data, None, self.scales[slot], self.scales[slot])
+
+    def normalised(self, options: Options, tensors: Tensors, known: Tensor | None, parallel: Parallel) -> Any:
+        data, largest = self._fp8_norm(options, {**tensors, "scale": self.scales["fc1_input"]}, "amax")
+        return self._recorded("fc1_input", data if parallel.overlaps_gather else parallel.gather(data).wait(), largest)
+
+    def activated(self, activation: Activation, hidden: Tensor) -> Any:
+        return self._recorded("fc2_input", *activation.quantized(hidden, self.scales["fc2_input"]))
+
+    def operand(self, slot: str, matrix: Tensor, forms: tuple[bool, bool], group: Any = None) -> Any:
+        found, largest = quantize(matrix, self._format(slot), forms, "delayed", self.scales[slot])
+        return self._recorded(slot, found.by_rows, largest)._replace(by_columns=found.by_columns)
+
+
+class Blocks(Current):
+    has_blocks = True
+
+    def normalised(self, options: Options, tensors: Tensors, known: Tensor | None, parallel: Parallel) -> Any:
+        if parallel.splits_sequence:  # each rank's scales would have to be laid out again
+            return Precision.normalised(self, options, tensors, known, parallel)
+        data, scale = self._fp8_norm(options, tensors, "scale_out", block_size=BLOCK)
+        return Fp8(data, None, scale, None)
+
+    def operand(self, slot: str, matrix: Tensor, forms: tuple[bool, bool], group: Any = None) -> Any:
+        how: Any = "squares" if slot.endswith("weight") else "strips"
+        return quantize(matrix, self._format(slot), forms, how, None, self.scaling.power_of_two)[0]
+
+    def _scales_of_b(self, a_scale: Tensor, b: Tensor, scale: Tensor) -> Tensor:
+        """cuBLAS reads a row of squares' scales in fours. Where they do not come out even, each strip gets one."""
+        if len(scale) < len(b) and scale.shape[1] % 4:
+            return scale.t().repeat_interleave(BLOCK, 1)
+        return scale.t()
+
+
+def precision_for(x: Tensor, dtype: torch.dtype, scaling: Scaling | None, sizes: Mapping[str, int]) -> Any:
     """`sizes` names those that the GEMMs contract over."""
+    if scaling is None:
+        return Precision(dtype)
     if not has_kernels(x):
         raise RuntimeError(f"FP8 needs an NVIDIA GPU of sm_89 or later; inp is on {x.device}")
     if (arch := devices.device(x.get_device()).limits.arch) < 89:
         raise RuntimeError(f"FP8 needs a GPU of sm_89 or later; {x.device} is sm_{arch}")
     if dtype == torch.float64:
         raise TypeError("FP8 needs float16, bfloat16 or float32 activations; inp has dtype torch.float64")
+    if scaling.kind == "block" and (arch != 90 or torch.__version__ < "2.9"):
+        raise RuntimeError(f"Float8BlockScaling needs sm_90 and torch 2.9; these are sm_{arch} and {torch.__version__}")
+    multiple = BLOCK if scaling.kind == "block" else _MULTIPLE
     for name, size in sizes.items():
-        if size % _MULTIPLE:
-            raise ValueError(f"{name} is {size}; FP8 needs a multiple of {_MULTIPLE}")
-    return Fp8Precision(dtype, kept, has_row_scales(arch))
+        if size % multiple:
+            raise ValueError(f"{name} is {size}; FP8 needs a multiple of {multiple}")
+    return {"current": Current, "delayed": Delayed, "block": Blocks}[scaling.kind](dtype, scaling, arch)

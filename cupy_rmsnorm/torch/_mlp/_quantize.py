@@ -1,45 +1,94 @@
 """A matrix in FP8."""
 
 import struct
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._plan.sizes import ceil_div
 from ..._spec.dtypes import dtype_name
-from .._dispatch.elementwise import aligned, launch, shown_to_tracers
+from .._dispatch.elementwise import WARPS, aligned, launch, shown_to_tracers
 
-_QUANTIZE_TILE = 128
+BLOCK = 128  # a kernel's tile, and the length of a block that shares a scale
+E4M3 = torch.float8_e4m3fn
+How = Literal["current", "delayed", "strips", "squares"]  # see kernels_cu/mlp/quantize.cu
 
 
 class Fp8(NamedTuple):
-    """A matrix in FP8, with its rows contiguous, its columns, or both."""
+    """A matrix in FP8, with its rows contiguous, its columns, or both. Each form times its scales is the matrix."""
 
     by_rows: Any
     by_columns: Any  # the transposed matrix
-    scale: Tensor
+    scale: Any
+    column_scale: Any
+
+    def with_columns(self) -> "Fp8":
+        """For a matrix with one scale."""
+        return self._replace(by_columns=self.by_rows.view(torch.uint8).t().contiguous().view(self.by_rows.dtype))
 
 
-def quantize(matrix: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool) -> Fp8:
-    """With one scale, from the largest magnitude. The width, and for `by_columns` the height, must divide by 8."""
-    scale, *forms = _quantize(matrix, dtype, by_rows, by_columns)
-    return Fp8(forms[0] if by_rows else None, forms[-1] if by_columns else None, scale)
+def quantize(
+    matrix: Tensor,
+    dtype: torch.dtype,
+    forms: tuple[bool, bool],
+    how: How,
+    given: Any = None,
+    power_of_two: bool = False,
+) -> tuple[Fp8, Tensor]:
+    """`forms` says if by rows, and if by columns. The width, and for the second the height, must divide by 8.
+
+    `given` is the largest magnitude with "current", and the scale with "delayed", which also returns such magnitudes.
+    """
+    by_rows, by_columns, first, second = _quantize(matrix, given, dtype, *forms, how, power_of_two)
+    scales = {"current": (first, first), "delayed": (given, given), "strips": (first.t(), second.t())}
+    return Fp8(
+        by_rows if forms[0] else None, by_columns if forms[1] else None, *scales.get(how, (first, second))
+    ), first
 
 
-def _quantize_blanks(matrix: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool) -> list[Tensor]:
-    shapes = [matrix.shape] * by_rows + [matrix.shape[::-1]] * by_columns
-    return [matrix.new_empty((), dtype=torch.float32), *(matrix.new_empty(shape, dtype=dtype) for shape in shapes)]
+def largest_magnitude(matrix: Tensor) -> Tensor:
+    return (torch.linalg.vector_norm(matrix, float("inf")) if len(matrix) else matrix.new_zeros(())).float()  # type: ignore[no-any-return]
 
 
-@shown_to_tracers("Tensor matrix, ScalarType dtype, bool by_rows, bool by_columns", _quantize_blanks)
-def _quantize(matrix: Tensor, dtype: torch.dtype, by_rows: bool, by_columns: bool) -> list[Tensor]:
-    matrix, (rows, cols) = aligned(matrix), matrix.shape
-    results = scale, *forms = _quantize_blanks(matrix, dtype, by_rows, by_columns)
-    largest = torch.linalg.vector_norm(matrix, float("inf")) if rows else matrix.new_zeros(())
-    tensors = [matrix, largest.float(), forms[0] if by_rows else None, forms[-1] if by_columns else None, scale]
+def _blanks(matrix: Tensor, given: Any, dtype: Any, by_rows: bool, by_columns: bool, how: How, _: bool) -> list[Tensor]:
+    (rows, cols), none = matrix.shape, (0, 0)
+    down, across = ceil_div(rows, BLOCK), ceil_div(cols, BLOCK)
+    scales: Any = {
+        "current": ((), none),
+        "delayed": ((max(down, 1) * across * WARPS,), none),
+        "strips": ((across, rows) if by_rows else none, (down, cols) if by_columns else none),
+        "squares": ((down, across) if by_rows else none, (across, down) if by_columns else none),
+    }[how]
+    forms = (rows, cols) if by_rows else none, (cols, rows) if by_columns else none
+    return [matrix.new_empty(shape, dtype=dtype) for shape in forms] + [
+        matrix.new_empty(s, dtype=torch.float32) for s in scales
+    ]
+
+
+@shown_to_tracers(
+    "Tensor matrix, Tensor? given, ScalarType dtype, bool by_rows, bool by_columns, str how, bool power_of_two", _blanks
+)
+def _quantize(
+    matrix: Tensor, given: Any, dtype: Any, by_rows: bool, by_columns: bool, how: How, power_of_two: bool
+) -> list[Tensor]:
+    results, (rows, cols) = _blanks(matrix, given, dtype, by_rows, by_columns, how, power_of_two), matrix.shape
+    # Without rows, a single scale must still be written.
+    blocks = max(ceil_div(rows, BLOCK), how in ("current", "delayed")) * ceil_div(cols, BLOCK)
     types = {"Format": dtype_name(matrix.dtype), "Fp8": dtype_name(dtype)}
-    blocks = max(1, ceil_div(rows, _QUANTIZE_TILE)) * ceil_div(cols, _QUANTIZE_TILE)
-    constants = {"kByRows": by_rows, "kByColumns": by_columns}
-    launch("quantize", types, constants, blocks, tensors, struct.pack("=2q", rows, cols))
+    constants = {"kScaling": f"Scaling::k{how.title()}", "kPowerOfTwo": power_of_two}
+    constants |= {"kByRows": by_rows, "kByColumns": by_columns}
+    launch("quantize", types, constants, blocks, [aligned(matrix), given, *results], struct.pack("=2q", rows, cols))
     return results
+
+
+def stored(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A weight as fp8_model_init keeps it, on any device. Its scale is a power of two, so no later copy rounds it."""
+    mantissa, exponent = torch.frexp(largest := largest_magnitude(weight.detach()))
+    # The format's largest number is 0.875 · 2⁹. A weight that is not finite gets NaN for a scale.
+    scale = torch.exp2((exponent + (mantissa > 0.875) - 9).clamp(-126, 126).float()) + 0 * largest
+    return (weight.detach().float() / scale).to(E4M3), scale
+
+
+def restored(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return (data.float() * scale).to(dtype)

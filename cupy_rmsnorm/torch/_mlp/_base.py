@@ -1,0 +1,195 @@
+"""What LayerNormLinear and LayerNormMLP share: a call's checks, and its way to the function or to the operator."""
+
+import ast
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..._spec.options import checked_options
+from ..._spec.overlap import check_storage
+from .._dispatch.activation import Activation
+from .._dispatch.internals import is_plain
+from .._dispatch.norm import specialised
+from . import _operator
+from ._context import Context, state
+from ._delayed import Amaxes
+from ._delivery import Delivery
+from ._function import Block, BlockFunction, joined
+from ._parallel import Parallel
+from ._parameters import WithParameters
+from ._precision import precision_for
+from ._recipes import DelayedScaling, Scaling, refuse
+
+_OVERLAPS = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad")
+
+
+class Base(WithParameters):
+    """An option's default stands here, so that older pickles have it too."""
+
+    activation: str | None = None
+    activation_params: dict[str, float] | None = None
+    checkpoint = ub_overlap_ag = ub_overlap_rs = ub_overlap_rs_dgrad = False
+    fsdp_group: Any = None
+    eps: float
+    normalization: str
+    return_bias: bool
+    return_layernorm_output: bool
+    return_layernorm_output_gathered: bool
+    fuse_wgrad_accumulation: bool
+
+    def _fp8_sizes(self) -> dict[str, int]:
+        raise NotImplementedError
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Gives the group after the block was built with only a `tp_size`."""
+        if tp_group is not None and (size := dist.get_world_size(tp_group)) != self.tp_size:
+            raise ValueError(f"tp_group has {size} ranks; the weights were split for a tp_size of {self.tp_size}")
+        self.tp_group = tp_group
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Any) -> None:
+        """`hook` runs after each backward_dw(). Megatron puts here what skip_backward_post_hook made it skip."""
+        self._wgrad_hooks.append(hook)
+
+    def need_backward_dw(self) -> bool:
+        return self.delay_wgrad_compute
+
+    def backward_dw(self) -> None:
+        """With `delay_wgrad_compute`, compute the weight gradients of the oldest backward pass that has none yet."""
+        if not self.delay_wgrad_compute:
+            return
+        if not self._deferred:
+            raise RuntimeError("backward_dw() was called, but no backward pass is waiting for its weight gradients")
+        with torch.no_grad(), torch.autocast(self.layer_norm_weight.device.type, enabled=False):
+            for step in (*self._deferred.pop(0), *self._wgrad_hooks):
+                step()
+
+    def _forward(self, inp: Tensor, is_first_microbatch: bool | None, fp8_output: bool, fp8_grad: bool) -> Any:
+        refuse(fp8_output=fp8_output, fp8_grad=fp8_grad)
+        if is_compiling() and self._fits_the_operator():
+            output, normalised, bias = self._by_operator(inp)
+        else:
+            output, normalised, bias = self._by_function(inp, is_first_microbatch)
+        if bias is None:
+            bias = output.new_empty(0)
+        elif not self.return_bias:
+            output = output + bias
+        results = (output, *[bias] * self.return_bias, *[normalised] * self.return_layernorm_output)
+        return results if len(results) > 1 else output
+
+    def _fits_the_operator(self) -> bool:
+        """The operator keeps no state and has no collectives. Otherwise Dynamo breaks its graph here."""
+        has_state = (
+            self.fuse_wgrad_accumulation or self.delay_wgrad_compute or "delayed" in (state.context.scaling or "")
+        )
+        return not (has_state or self._stores_fp8 or self._is_parallel or self.fsdp_group is not None)
+
+    def _by_operator(self, inp: Tensor) -> tuple[Tensor, Any, Any]:
+        parameters = self._present()
+        dtype = self._checked_dtype(inp, parameters)
+        tensors = joined(["inp", *[role for role, _, _ in parameters]], [inp, *[each for _, _, each in parameters]])
+        bias = tensors.pop("fc2_bias" if self.activation else "fc1_bias", None) if self.return_bias else None
+        reals = [f"'{name}': {specialised(value)}" for name, value in (self.activation_params or {}).items()]
+        settings = _operator.settings_text(
+            " ".join(tensors), specialised(self.eps), float(self.zero_centered_gamma),
+            self.normalization == "LayerNorm", dtype, self.activation, "{" + ", ".join(reals) + "}",
+            state.context.scaling, self.return_layernorm_output, not self.return_bias,
+            self.activation is not None and not self.checkpoint,
+        )  # fmt: skip
+        found = _operator.block([*tensors.values()], settings)
+        return found[0], found[1] if self.return_layernorm_output else None, None if bias is None else bias.to(dtype)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _by_function(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
+        parameters = self._present()
+        for _, name, tensor in [("inp", "inp", inp), *parameters]:
+            if not is_plain(tensor) or tensor.is_meta:
+                raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor with memory")
+            check_storage(name, tensor)
+        block = self._block(inp, self._checked_dtype(inp, parameters), parameters, is_first_microbatch)
+        roles, _, tensors = zip(*parameters, strict=True)
+        with torch.autocast(inp.device.type, enabled=False):
+            return BlockFunction.apply(block, ("inp", *roles), inp, *tensors)
+
+    def _checked_dtype(self, inp: Tensor, parameters: list[tuple[str, str, Tensor]]) -> torch.dtype:
+        """The activations' dtype."""
+        for _, name, tensor in parameters:
+            if tensor.device != inp.device:
+                raise ValueError(f"{name} is on {tensor.device}, but inp is on {inp.device}")
+        width = self.layer_norm_weight.shape[0]
+        if inp.ndim < 1 + self.sequence_parallel or inp.shape[-1] != width:
+            raise ValueError(f"inp has shape {tuple(inp.shape)}; it must be (..., {width})")
+        if torch.is_autocast_enabled(inp.device.type):
+            return torch.get_autocast_dtype(inp.device.type)
+        role = "layer_norm_weight" if self._stores_fp8 else "fc1_weight"
+        _, name, like = next(each for each in parameters if each[0] == role)
+        if inp.dtype != like.dtype:
+            raise TypeError(f"inp has dtype {inp.dtype}; outside autocast it must be {name}'s, {like.dtype}")
+        return inp.dtype
+
+    def _parallel(self) -> Parallel:
+        if not self._is_parallel:
+            return Parallel()
+        if self.tp_group is None:
+            raise RuntimeError(f"tp_size is {self.tp_size}, but there is no tp_group; call set_tensor_parallel_group")
+        overlaps = (bool(getattr(self, name)) and self.sequence_parallel for name in _OVERLAPS)
+        return Parallel(self.tp_group, self.tp_size, self.sequence_parallel, *overlaps)
+
+    def _block(self, inp: Tensor, dtype: torch.dtype, parameters: Any, is_first_microbatch: bool | None) -> Block:
+        parallel, sizes = self._parallel(), self._fp8_sizes()
+        trained = [name for role, name, each in parameters if role in self._WEIGHTS and each.requires_grad]
+        if trained and torch.is_grad_enabled():
+            if self._stores_fp8:
+                raise RuntimeError(
+                    f"{trained[0]} was made under fp8_model_init, and cannot be trained; call its requires_grad_(False)"
+                )
+            ranks = parallel.size if parallel.splits_sequence else 1
+            sizes["inp's number of tokens"] = inp.shape[:-1].numel() * ranks
+        queue = self._deferred if self.delay_wgrad_compute else None
+        delivery = Delivery(parameters, self.fuse_wgrad_accumulation, bool(is_first_microbatch), queue)
+
+        def precision_in(context: Context) -> Any:
+            scaling = Scaling(*ast.literal_eval(context.scaling)) if context.scaling else None
+            for name in (name for name, is_on in zip(_OVERLAPS, parallel[3:], strict=True) if is_on):
+                if scaling and scaling.kind == "block":
+                    raise NotImplementedError(f"{name} is True; torch's overlapped GEMMs have no block scaling")
+                parallel.check_overlap(name, inp)
+            return precision_for(inp, dtype, scaling, sizes)
+
+        def advance(context: Context) -> Tensor | None:
+            precision_in(context)  # a call that is refused must not take a step
+            return self._next_scales(context, parallel, inp.device)
+
+        step, is_recomputation = self._fp8_history.step(advance)
+        precision = precision_in(step.context)
+        if step.scales is not None:
+            precision.begin(self._amaxes, step.scales, is_recomputation)
+        if is_first_microbatch is not False:
+            self._fp8_weights = {}
+        precision.kept = None if is_first_microbatch is None else self._fp8_weights
+        precision.stored_scales = self._stored_scales()
+        norm = {"eps": self.eps, "weight_offset": float(self.zero_centered_gamma), "out_dtype": dtype}
+        return Block(
+            checked_options(**norm, centered=self.normalization == "LayerNorm"),
+            Activation.named(self.activation, self.activation_params) if self.activation else None,
+            precision,
+            self.return_layernorm_output,
+            # Across ranks fc2's is added once, after the sum.
+            adds_bias=not self.return_bias and (parallel.size == 1 or not self.activation),
+            keeps_hidden=bool(self.activation) and not self.checkpoint,
+            delivery=delivery,
+            parallel=parallel,
+            returns_gathered=self.return_layernorm_output_gathered and parallel.splits_sequence,
+            fsdp_group=self.fsdp_group,
+        )
+
+    def _next_scales(self, context: Context, parallel: Parallel, device: torch.device) -> Tensor | None:
+        if not isinstance(recipe := context.recipe, DelayedScaling):
+            return None
+        groups = [context.group or dist.group.WORLD] if recipe.reduce_amax and dist.is_initialized() else []
+        # Ranks that gather each other's FP8 rows need the same scales.
+        groups += [parallel.group] * (parallel.splits_sequence and parallel.group not in groups)
+        self._amaxes = Amaxes.fitted(self._amaxes, recipe.amax_history_len, device)
+        return self._amaxes.advance(recipe, groups)

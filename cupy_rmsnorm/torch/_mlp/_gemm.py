@@ -1,0 +1,94 @@
+"""One of the block's matrix products, which may run alone, into a gradient, or overlapped with a collective."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._dispatch.internals import scaled_mm, symmetric_operator
+
+
+def _has_wide_output(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether addmm can add a product of this dtype into float32."""
+    if device.type != "cuda" or not hasattr(torch.ops.aten.addmm, "dtype_out"):  # torch 2.8
+        return False
+    if dtype == torch.bfloat16:
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return dtype == torch.float16 and not torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+class Gemm(NamedTuple):
+    """a @ b + bias."""
+
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None = None
+
+    def run(self) -> Tensor:
+        return torch.mm(self.a, self.b) if self.bias is None else torch.addmm(self.bias, self.a, self.b)
+
+    def add_into(self, into: Tensor, overwrite: bool) -> None:
+        a, b, beta = self.a, self.b, 0 if overwrite else 1
+        if into.dtype == a.dtype:
+            into.addmm_(a, b, beta=beta)
+        elif into.dtype == torch.float32 and _has_wide_output(a.dtype, into.device):
+            torch.addmm(into, a, b, out_dtype=into.dtype, beta=beta, out=into)
+        else:
+            (into.copy_ if overwrite else into.add_)(self.run())
+
+    def after_gather(self, group: Any) -> tuple[Tensor, Tensor]:
+        """Every rank's a, and the product of that."""
+        operator = symmetric_operator("fused_all_gather_matmul", group)
+        everyone, (product,) = operator(self.a.contiguous(), [self.b], 0, group.group_name)
+        return everyone, product if self.bias is None else product.add_(self.bias)
+
+    def then_scatter(self, group: Any) -> Tensor:
+        """This rank's rows of the sum over the ranks. It has no bias."""
+        return symmetric_operator("fused_matmul_reduce_scatter", group)(self.a, self.b, "sum", 0, group.group_name)  # type: ignore[no-any-return]
+
+
+class Fp8Gemm(NamedTuple):
+    """(a · a_scale) @ (b · b_scale) + bias, which the GEMM writes in one dtype and the caller gets in another."""
+
+    a: Tensor
+    b: Tensor
+    a_scale: Tensor
+    b_scale: Tensor
+    writes: torch.dtype
+    dtype: torch.dtype
+    is_fast: bool
+    bias: Tensor | None = None
+    has_blocks: bool = False
+
+    def run(self) -> Tensor:
+        a, b, a_scale, rows = self.a, self.b, self.a_scale, len(self.a)
+        if 0 in a.shape:
+            return a.new_zeros(rows, b.shape[1], dtype=self.dtype)
+        if self.has_blocks and (more := -rows % 4):  # cuBLAS needs that
+            a = F.pad(a.view(torch.uint8), (0, 0, 0, more)).view(a.dtype)
+            a_scale = F.pad(a_scale.t(), (0, more)).t()
+        bias = None if self.has_blocks else self._aligned_bias()
+        product = scaled_mm(a, b, a_scale, self.b_scale, bias=bias, out_dtype=self.writes, use_fast_accum=self.is_fast)
+        product = product[:rows] if len(a) > rows else product
+        return (product.add_(self.bias) if self.has_blocks and self.bias is not None else product).to(self.dtype)
+
+    def _aligned_bias(self) -> Tensor | None:
+        return None if self.bias is None else self.bias.to(self.writes, copy=True)
+
+    def add_into(self, into: Tensor, overwrite: bool) -> None:
+        (into.copy_ if overwrite else into.add_)(self._replace(writes=torch.float32, dtype=torch.float32).run())
+
+    def after_gather(self, group: Any) -> tuple[Tensor, Tensor]:
+        everyone, (product,) = symmetric_operator("fused_all_gather_scaled_matmul", group)(
+            self.a, [self.b], self.a_scale, [self.b_scale], 0, group.group_name, [self._aligned_bias()], [None],
+            [self.writes], [self.is_fast],
+        )  # fmt: skip
+        return everyone, product.to(self.dtype)
+
+    def then_scatter(self, group: Any) -> Tensor:
+        mine: Tensor = symmetric_operator("fused_scaled_matmul_reduce_scatter", group)(
+            self.a, self.b, self.a_scale, self.b_scale, "sum", 0, 0, group.group_name, [len(self.a), self.b.shape[1]],
+            out_dtype=self.writes, use_fast_accum=self.is_fast,
+        )  # fmt: skip
+        return mine.to(self.dtype)

@@ -1,0 +1,135 @@
+"""The FP8 recipes, with Transformer Engine's names and fields."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from ..._spec.options import one_of
+
+
+class Format(enum.Enum):
+    """HYBRID is e4m3 for activations and weights, and e5m2 for gradients. A value is the largest number of each."""
+
+    E4M3 = (448, 448)
+    E5M2 = (57344, 57344)
+    HYBRID = (448, 57344)
+
+
+class MMParams(NamedTuple):
+    use_split_accumulator: bool = True
+
+
+_FAST, _SPLIT = MMParams(False), MMParams(True)
+
+
+class Scaling(NamedTuple):
+    """What the GEMMs need to know of a recipe. Exported programs store it."""
+
+    kind: Literal["current", "delayed", "block"]
+    has_wide_gradients: bool  # e5m2
+    power_of_two: bool = False
+    is_fast: tuple[bool, ...] = (True, False, False)  # the short accumulator: forward, and for each gradient
+
+
+def refuse(**unimplemented: Any) -> None:
+    for name, value in unimplemented.items():
+        if value not in (None, False):
+            raise NotImplementedError(f"{name} is {value!r}; only its default is implemented")
+
+
+class Recipe:
+    """`fp8_dpa` and `fp8_mha` concern attention, which is not here, and change nothing."""
+
+    fp8_format: Format
+    backward_override: str | None
+
+    def __post_init__(self) -> None:
+        refuse(backward_override=self.backward_override)
+        if self.fp8_format not in (Format.E4M3, Format.HYBRID):
+            raise ValueError(f"fp8_format is {self.fp8_format!r}; it must be Format.E4M3 or Format.HYBRID")
+
+    def scaling(self) -> Scaling:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass
+class Float8CurrentScaling(Recipe):
+    """Scales from the values at hand. It is the default."""
+
+    use_power_2_scales: bool = False
+    fp8_format: Format = Format.HYBRID
+    fp8_gemm_fprop: Any = _FAST
+    fp8_gemm_dgrad: Any = _SPLIT
+    fp8_gemm_wgrad: Any = _SPLIT
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def scaling(self) -> Scaling:
+        gemms = self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad
+        is_fast = tuple([not each.use_split_accumulator for each in gemms])
+        return Scaling("current", self.fp8_format is Format.HYBRID, bool(self.use_power_2_scales), is_fast)
+
+
+@dataclasses.dataclass
+class DelayedScaling(Recipe):
+    """Scales from the largest magnitudes of earlier steps, `margin` powers of two short of the format's range."""
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: Literal["max", "most_recent"] | Callable[..., Any] = "max"
+    scaling_factor_compute_algo: Callable[..., Any] | None = None
+    reduce_amax: bool = True
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.amax_history_len, int) or self.amax_history_len < 1:
+            raise ValueError(f"amax_history_len is {self.amax_history_len!r}; it must be a positive int")
+        if not callable(self.amax_compute_algo):
+            one_of("amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
+
+    def scaling(self) -> Scaling:
+        return Scaling("delayed", self.fp8_format is Format.HYBRID)
+
+
+@dataclasses.dataclass
+class Float8BlockScaling(Recipe):
+    """A scale for each 1 × 128 of an activation or a gradient, and for each 128 × 128 of a weight."""
+
+    use_f32_scales: bool = False
+    fp8_format: Format = Format.E4M3
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+    fp8_gemm_fprop: Any = _SPLIT
+    fp8_gemm_dgrad: Any = _SPLIT
+    fp8_gemm_wgrad: Any = _SPLIT
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name.endswith("_dim") and value != field.default:
+                raise NotImplementedError(f"{field.name} is {value!r}; only its default is implemented")
+            if field.name.startswith("fp8_gemm") and not value.use_split_accumulator:
+                raise ValueError(f"{field.name} is {value!r}; block scaling needs use_split_accumulator")
+
+    def scaling(self) -> Scaling:
+        return Scaling("block", self.fp8_format is Format.HYBRID, not self.use_f32_scales, (False, False, False))
+
+
+def checked_recipe(name: str, recipe: Any) -> Recipe:
+    if recipe is None or isinstance(recipe, Recipe):
+        return recipe or Float8CurrentScaling()
+    raise NotImplementedError(
+        f"{name} is a {type(recipe).__name__}; it must be cupy_rmsnorm.torch.te's DelayedScaling, Float8CurrentScaling "
+        "or Float8BlockScaling. MXFP8 and NVFP4 need Blackwell's GEMMs, and are not implemented"
+    )

@@ -1,0 +1,96 @@
+"""Transformer Engine's norms, blocks and FP8 recipes, with its names, arguments and state dicts. See docs/mlp.md."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _modules
+from ._functions import Shape
+from ._mlp import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Format,
+    LayerNormLinear,
+    LayerNormMLP,
+    autocast,
+    fp8_autocast,
+    fp8_model_init,
+)
+
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Format",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
+    "RMSNorm",
+    "autocast",
+    "fp8_autocast",
+    "fp8_model_init",
+]
+for _each in (DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format):
+    _each.__module__ = __name__  # as pickles name them
+
+
+class _Norm(_modules._Norm):
+    sequence_parallel: bool | None = None
+
+    def __init__(
+        self, normalized_shape: Shape | None = None, eps: float = 1e-5, sequence_parallel: bool | None = None,
+        params_dtype: torch.dtype | None = None, zero_centered_gamma: bool = False, hidden_size: int | None = None, *,
+        device: Any = None, dtype: torch.dtype | None = None, sm_margin: Any = 0,
+    ) -> None:  # fmt: skip
+        if (normalized_shape is None) == (hidden_size is None):
+            raise TypeError("one of normalized_shape and hidden_size, its older name, must be given, and not both")
+        if dtype is not None and params_dtype is not None:
+            raise TypeError("dtype and params_dtype, its older name, are both given")
+        super().__init__(
+            hidden_size or normalized_shape, eps, device=_gpu_by_default(device), dtype=dtype or params_dtype,
+            weight_offset=float(zero_centered_gamma),
+        )  # type: ignore[call-arg]  # fmt: skip
+        self.sequence_parallel = sequence_parallel
+        self._mark_parameters()
+
+    @property
+    def zero_centered_gamma(self) -> bool:
+        return self.weight_offset == 1
+
+    def _mark_parameters(self) -> None:
+        """Megatron sums the gradients of those that are marked over the ranks."""
+        for parameter in self.parameters() if self.sequence_parallel is not None else ():
+            vars(parameter)["sequence_parallel"] = self.sequence_parallel
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._mark_parameters()
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._mark_parameters()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        state_dict.pop(f"{prefix}_extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def forward(self, inp: Tensor) -> Tensor:
+        """The input is first cast to autocast's dtype, or outside autocast to the weight's."""
+        place = inp.device.type
+        dtype = torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else self.weight.dtype
+        return self._normalize(inp.to(dtype))
+
+
+def _gpu_by_default(device: Any) -> Any:
+    default = torch.get_default_device()
+    return device if device is not None else "cuda" if default.type == "cpu" else default
+
+
+class RMSNorm(_Norm, _modules.RMSNorm):  # type: ignore[misc]
+    """With `zero_centered_gamma` the weight starts at 0 and 1 is added to it. `sm_margin` changes nothing."""
+
+
+class LayerNorm(_Norm, _modules.LayerNorm):  # type: ignore[misc]
+    """`RMSNorm`'s arguments, for the norm of the input less its mean, with a bias."""

@@ -1,0 +1,313 @@
+"""Transformer Engine's norms, LayerNormLinear, the FP8 recipes, and both blocks under torch.compile."""
+
+import copy
+import functools
+import io
+import itertools
+import pickle
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close as close
+from torch.utils.checkpoint import checkpoint
+
+import cupy_rmsnorm.torch as ours
+from cupy_rmsnorm._spec.options import Options
+from cupy_rmsnorm.torch import te
+from cupy_rmsnorm.torch._dispatch import kernels
+from cupy_rmsnorm.torch._dispatch.request import Request
+from cupy_rmsnorm.torch._mlp._quantize import quantize
+
+from ..backends import installed
+from .common import results
+from .test_mlp import both, build, relative_errors, written_out
+
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+needs_block_gemms = pytest.mark.skipif(torch.__version__ < "2.9", reason="torch has no GEMM with block scales")
+
+
+@pytest.mark.parametrize("kind", [te.RMSNorm, te.LayerNorm])
+def test_the_norms(device, kind):
+    norm = kind(8, 1e-3, True, torch.float32, True, device=device)
+    assert norm.zero_centered_gamma and not norm.weight.any()
+    state = {name: torch.randn(8) for name in ("weight", "bias")[: 1 + (kind is te.LayerNorm)]}
+    norm.load_state_dict(state | {"_extra_state": torch.empty(0, dtype=torch.uint8)})
+    norm, x = pickle.loads(pickle.dumps(norm)), torch.randn(3, 8, device=device, dtype=BF16)
+    formula = functools.partial(F.layer_norm, bias=norm.bias) if kind is te.LayerNorm else F.rms_norm
+    close(norm(x), formula(x.float(), (8,), 1 + norm.weight, eps=1e-3))
+    assert all(parameter.sequence_parallel for parameter in norm.parameters())
+    with torch.autocast(device, BF16):
+        assert norm(x.float()).dtype == BF16
+    assert kind(hidden_size=8, device="meta", dtype=BF16).weight.dtype == BF16
+    with pytest.raises(TypeError, match="normalized_shape"):
+        kind(8, hidden_size=8)
+
+
+def test_megatrons_norm_follows_its_config():
+    flags = (
+        "sequence_parallel",
+        "layernorm_zero_centered_gamma",
+        "memory_efficient_layer_norm",
+        "use_cpu_initialization",
+    )
+    config = types.SimpleNamespace(**dict.fromkeys(flags, True), normalization="RMSNorm", params_dtype=BF16)
+    norm = ours.megatron.Norm(config=config, hidden_size=8, eps=0.5)
+    assert (type(norm), norm.eps, norm.weight.dtype) == (te.RMSNorm, 0.5, BF16)
+    assert norm.weight.sequence_parallel and norm.zero_centered_gamma and norm.memory_efficient
+    config.normalization = "L2Norm"
+    with pytest.raises(ValueError, match="normalization is 'L2Norm'"):
+        ours.megatron.Norm(config, 8)
+
+
+def test_the_names_can_be_found():
+    assert {"LayerNormMLP", "fp8_autocast", "te", "megatron"} <= set(dir(ours))
+    assert te.LayerNormMLP is ours.LayerNormMLP and te.fp8_autocast is ours.fp8_autocast
+    assert all(len(getattr(te, name).__doc__) > 40 for name in te.__all__)
+
+
+def linear(device, sizes=(16, 48), **options):
+    block = te.LayerNormLinear(*sizes, device=device, **{"params_dtype": torch.float64} | options)
+    for parameter in block.parameters():
+        torch.nn.init.normal_(parameter, std=0.1 if parameter.ndim == 2 else 1)
+    return block, torch.randn(4, 8, sizes[0]).to(block.layer_norm_weight).requires_grad_()
+
+
+def linear_written_out(block, x):
+    normalised = F.layer_norm(x, x.shape[-1:], block.layer_norm_weight, block.layer_norm_bias, block.eps)
+    weight, bias = ([getattr(block, name) for name in names] for names in (block.weight_names, block.bias_names))
+    return F.linear(normalised, torch.cat(weight), torch.cat(bias) if block.use_bias else None), normalised
+
+
+@pytest.mark.parametrize(
+    ("options", "keys"),
+    [
+        ({}, "weight bias"),
+        ({"bias": False, "parameters_split": ("q_", "k", "v")}, "q_weight k_weight v_weight"),
+        ({"parameters_split": {"q": 32, "kv": 16}}, "q_weight kv_weight q_bias kv_bias"),
+        ({"parameters_split": {"q": 32, "kv": 16}, "delay_wgrad_compute": True}, "q_weight kv_weight q_bias kv_bias"),
+    ],
+    ids=["whole", "even", "uneven", "delayed"],
+)
+@pytest.mark.parametrize("returns", [False, True])
+def test_layer_norm_linear(device, options, keys, returns):
+    block, x = linear(device, return_bias=returns, return_layernorm_output=True, **options)
+    assert list(block.state_dict()) == ["layer_norm_weight", "layer_norm_bias", *keys.split()]
+    block = pickle.loads(pickle.dumps(block))
+    output, *bias, normalised = block(x)
+    found = output + bias[0] if returns and block.use_bias else output, normalised
+    wanted, leaves = linear_written_out(block, x), [x, *block.parameters()]
+    close(found, wanted)
+    sum(each.sin().sum() for each in found).backward()
+    block.backward_dw()
+    close([leaf.grad for leaf in leaves], torch.autograd.grad(sum(each.sin().sum() for each in wanted), leaves))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: linear("cpu", parallel_mode="row"), "parallel_mode"),
+        (lambda: linear("cpu", parameters_split={"q": 5}), "add up to out_features"),
+        (lambda: linear("cpu", parameters_split="qk"), "parameters_split"),
+        (lambda: linear("cpu", parameters_split=["q", "k"], fuse_wgrad_accumulation=True), "must be whole"),
+        (lambda: linear("cpu", symmetric_ar_type="two_shot"), "symmetric_ar_type"),
+        (lambda: (made := linear("cpu"))[0](made[1], None, True), "fp8_output"),
+        (lambda: te.autocast(recipe=type("MXFP8BlockScaling", (), {})()), "recipe is a MXFP8BlockScaling"),
+        (lambda: te.fp8_autocast(True, True), "calibrating"),
+        (lambda: te.DelayedScaling(fp8_format=te.Format.E5M2), "fp8_format"),
+        (lambda: te.DelayedScaling(amax_compute_algo="mean"), "amax_compute_algo"),
+        (lambda: te.Float8BlockScaling(w_block_scaling_dim=1), "w_block_scaling_dim"),
+    ],
+)
+def test_refusals_name_their_cause(make, message):
+    with pytest.raises((NotImplementedError, TypeError, ValueError), match=message):
+        make()
+
+
+def test_checkpoint_saves_only_the_input(device):
+    (block, x), saved = build(device, activation="swiglu", checkpoint=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        block(x)
+    assert [t.shape for t in saved if not isinstance(t, torch.nn.Parameter)] == [x.shape]
+    close(*both(block, x))
+
+
+@pytest.mark.parametrize("how", ["strips", "squares"])
+def test_block_scales(kernel_device, how):
+    matrix = (torch.randn(256, 384) * torch.randn(256, 1).exp() * torch.randn(384).exp()).to(kernel_device, BF16)
+    found = quantize(matrix, E4M3, (True, True), how, None, True)[0]
+    for data, scale, whole in (found.by_rows, found.scale, matrix), (found.by_columns, found.column_scale, matrix.t()):
+        height = 128 if how == "squares" else 1
+        largest = whole.float().abs().reshape(-1, height, whole.shape[1] // 128, 128).amax((1, 3))
+        close(scale, (largest / 448).log2().ceil().exp2())
+        spread = scale.repeat_interleave(height, 0).repeat_interleave(128, 1)
+        assert torch.equal(data.float(), (whole / spread).to(E4M3).float())
+
+
+@pytest.mark.parametrize(
+    "place", ["formula", "emulator", "emulator-staged", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_the_norm_gives_its_amax_beside_a_given_scale(place):
+    x = torch.randn(5, 1160, device="cuda" if place == "gpu" else "cpu")
+    x[1], scale = 0, x.new_tensor(0.25)
+    with installed(place):
+        found = kernels.compute(Request(Options(eps=1e-6, fp8="e4m3"), {"x": x, "scale": scale}, ("y", "amax")))
+    wanted = F.rms_norm(x, (1160,), eps=1e-6)
+    close(found["amax"], wanted.abs().amax(-1, keepdim=True))
+    close(found["y"].float() * scale, wanted, rtol=0.0625, atol=1e-3)
+
+
+def step(block, x, recipe, call=lambda block, x: block(x)):
+    leaves = [x, *(parameter for parameter in block.parameters() if parameter.requires_grad)]
+    for leaf in leaves:
+        leaf.grad = None
+    with te.autocast(recipe=recipe):
+        y = call(block, x)
+    y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y))
+    return y, *(leaf.grad for leaf in leaves)
+
+
+RECIPES = [te.Float8CurrentScaling(True, te.Format.E4M3), te.DelayedScaling(margin=1)]
+RECIPES += [pytest.param(te.Float8BlockScaling(), marks=needs_block_gemms)]
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: type(recipe).__name__)
+def test_each_recipe_is_near_and_hides_no_infinity(fp8_device, recipe):
+    mlp = build(fp8_device, 128, 512, 0.05, activation="swiglu", params_dtype=BF16)[0]
+    x = torch.randn(128, 128, device=fp8_device, dtype=BF16, requires_grad=True)
+    for block, formula in (
+        (mlp, written_out),
+        (linear(fp8_device, (128, 256), params_dtype=BF16)[0], linear_written_out),
+    ):
+        step(block, x, recipe)
+        errors = relative_errors(step(block, x, recipe), step(block, x, recipe, lambda *a, f=formula: f(*a)[0]))
+        assert 0.002 < errors[0] < 0.1 and max(errors) < 0.2
+        with torch.no_grad(), te.autocast(recipe=recipe):
+            assert relative_errors([block(x[:7])], [formula(block, x[:7])[0]])[0] < 0.1
+            next(parameter for parameter in block.parameters() if parameter.ndim == 2)[3, 5] = torch.inf
+            assert not block(x).isfinite().all(-1).any()
+
+
+def test_delayed_scaling_follows_its_history(fp8_device):
+    block, x = build(fp8_device, 64, 96, 0.1, params_dtype=BF16)
+    weight, largest = block.fc1_weight.detach().clone(), block.fc1_weight.abs().max().item()
+
+    def factors(recipe, gains):
+        for gain in gains:
+            block.fc1_weight.data = weight * gain
+            step(block, x, recipe)
+            yield block.state_dict()["fp8_scale"][1].item() * largest / 448
+
+    assert "fp8_scale" not in block.state_dict()
+    found = [*factors(te.DelayedScaling(1, amax_history_len=2), (4, 1, 1, 1))]
+    assert found == pytest.approx([largest / 448, 1 / 8, 1 / 8, 1 / 2])
+    found = [*factors(te.DelayedScaling(amax_history_len=3, amax_compute_algo="most_recent"), (2, 1, 1))]
+    assert found == pytest.approx([1, 1 / 2, 1])
+    normalised = written_out(block, x)[1]
+    activated = F.gelu(F.linear(normalised, block.fc1_weight, block.fc1_bias), approximate="tanh")
+    amaxes = block.state_dict()["fp8_amax_history"][0]
+    close(amaxes[[0, 2]], torch.stack([normalised.abs().max(), activated.abs().max()]).float(), rtol=0.05, atol=0)
+    assert amaxes[5] == torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x).abs().max()
+
+
+def test_delayed_scaling_resumes_to_the_same_bits(fp8_device):
+    (block, x), recipe = build(fp8_device, 64, 96, 0.1, params_dtype=BF16), te.DelayedScaling(amax_history_len=4)
+    without_state = copy.deepcopy(block.state_dict())
+    step(block, x, recipe), step(block, x, recipe)
+    torch.save(block.state_dict(), file := io.BytesIO())
+    resumed, restarted = (build(fp8_device, 64, 96, params_dtype=BF16)[0] for _ in range(2))
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"))
+    restarted.load_state_dict(without_state)
+    pickled, wanted = pickle.loads(pickle.dumps(block)), step(block, x, recipe)
+    close([step(resumed, x, recipe), step(pickled, x, recipe)], [wanted] * 2, rtol=0, atol=0)
+    assert not torch.equal(step(restarted, x, recipe)[0], wanted[0])
+
+
+@pytest.mark.parametrize("way", ["own", *itertools.product(("outside", "inside"), (False, True))], ids=str)
+def test_a_recomputation_has_its_forwards_scales_and_takes_no_step(fp8_device, way):
+    """Three microbatches, each with other scales, are all begun before the first goes backward."""
+    (plain, x), recipe = build(fp8_device, 64, 96, 0.1, params_dtype=BF16), te.DelayedScaling(amax_history_len=8)
+    again = copy.deepcopy(plain)
+    again.checkpoint = way == "own"
+
+    def train(block, is_checkpointed):
+        outputs, context = [], te.autocast(recipe=recipe)
+        for gain in (2, 4, 8):
+            if not is_checkpointed:
+                outputs.append(context(block)(gain * x))
+            elif way[0] == "inside":
+                outputs.append(checkpoint(context(block), gain * x, use_reentrant=way[1]))
+            else:
+                outputs.append(context(checkpoint)(block, gain * x, use_reentrant=way[1]))
+            with torch.no_grad(), context:  # it moves the scales on
+                block.fc1_bias.data *= gain
+                block(x)
+                block.fc1_bias.data /= gain
+        for y in outputs:
+            y.sum().backward()
+        return [parameter.grad for parameter in block.parameters()], block.state_dict()
+
+    close(train(again, way != "own"), train(plain, False), rtol=0, atol=0)
+
+
+def test_weights_that_are_kept_in_fp8(fp8_device):
+    whole, x = build(fp8_device, 128, 128, 0.1, params_dtype=BF16)
+    with te.fp8_model_init():
+        block = te.LayerNormMLP(128, 128, params_dtype=BF16, device=fp8_device)
+    assert block.state_dict()["fc1_weight"].float().std().item() == pytest.approx(0.023, rel=0.05)
+    block.load_state_dict(whole.state_dict())
+    assert block.fc1_weight.nbytes * 2 == whole.fc1_weight.nbytes
+    with pytest.raises(RuntimeError, match="fc1_weight was made under fp8_model_init"):
+        block(x)
+    state = block.state_dict()
+    assert 0.01 < relative_errors([state["fc2_weight"]], [whole.fc2_weight])[0] < 0.04
+    for each in (block, whole):
+        each.load_state_dict(state)
+        each.fc1_weight.requires_grad_(False), each.fc2_weight.requires_grad_(False)
+    close(block.state_dict(), state, rtol=0, atol=0)
+    close(*(results(each, [x]) for each in (block, whole)), rtol=0, atol=0)
+    for recipe in (None, te.DelayedScaling(), *[te.Float8BlockScaling()] * (torch.__version__ >= "2.9")):
+        assert max(relative_errors(step(block, x, recipe), step(whole, x, recipe, lambda *a: written_out(*a)[0]))) < 0.2
+    close(block.float()(x.float()), whole.float()(x.float()))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("kind", ["mlp", "linear"])
+def test_the_blocks_compile_and_export(fp8_device, kind, fp8):
+    options = {"params_dtype": BF16, "return_layernorm_output": True, "return_bias": fp8}
+    if kind == "mlp":
+        activation = {"activation": "clamped_swiglu", "activation_params": {"limit": 2.0}}
+        block, x = build(fp8_device, 32, 48, 0.1, **activation, **options, checkpoint=fp8)
+    else:
+        block, x = linear(fp8_device, parameters_split=("a", "b", "c"), **options)
+
+    def both_ways(module, x):
+        with te.autocast(fp8):
+            outputs = module(x)
+        return outputs, torch.autograd.grad(outputs, [x, *module.parameters()], [y.detach().cos() for y in outputs])
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    with te.autocast(not fp8):  # a graph for the other precision must not serve
+        compiled(x)
+    for each in (x, x[:2].detach().requires_grad_()):
+        close(both_ways(compiled, each), both_ways(block, each), rtol=0, atol=0)
+    with te.autocast(fp8):
+        torch.export.save(torch.export.export(block, (x,)), file := io.BytesIO())
+    exported = torch.export.load(io.BytesIO(file.getvalue())).module()
+    close(both_ways(exported, x)[0], both_ways(block, x)[0], rtol=0, atol=0)
+    close(both_ways(exported, x)[1][0], both_ways(block, x)[1][0], rtol=0, atol=0)
+
+    def entering(x):
+        with te.fp8_autocast(fp8):
+            return block(x)
+
+    close(torch.compile(entering, fullgraph=True, backend="aot_eager")(x), entering(x), rtol=0, atol=0)
+
+
+def test_delayed_scaling_breaks_the_graph_and_keeps_its_results(fp8_device):
+    (block, x), recipe = build(fp8_device, 64, 96, 0.1, params_dtype=BF16), te.DelayedScaling()
+    compiled = torch.compile(copy.deepcopy(block), backend="aot_eager")
+    for _ in range(2):
+        close(step(compiled, x, recipe), step(block, x, recipe), rtol=0, atol=0)
