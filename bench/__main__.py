@@ -20,7 +20,18 @@ from .sections import SECTIONS
 
 def environment() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "CUDA driver": f"{driver.version() / 1000:.1f}"}
-    for name in ("cupy_rmsnorm", "torch", "cupy", "triton", "transformers", "cudnn", "quack", "flashinfer"):
+    for name in (
+        "cupy_rmsnorm",
+        "torch",
+        "cupy",
+        "triton",
+        "transformers",
+        "diffusers",
+        "jax",
+        "cudnn",
+        "quack",
+        "flashinfer",
+    ):
         with contextlib.suppress(ImportError):
             versions[name] = importlib.import_module(name).__version__
     with contextlib.suppress(ImportError):

@@ -1,6 +1,6 @@
 """Every section, in the order in which they run."""
 
-from . import accuracy, blocks, chains, context, fused_models, host, kernels, lengths, mlp, model
+from . import accuracy, blocks, chains, context, fused_models, host, kernels, lengths, mlp, model, xla
 
 SECTIONS = {
     "host": host.SECTION,
@@ -13,4 +13,5 @@ SECTIONS = {
     "blocks": blocks.SECTION,
     "fused_models": fused_models.SECTION,
     "mlp": mlp.SECTION,
+    "jax": xla.SECTION,
 }

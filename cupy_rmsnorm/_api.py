@@ -56,13 +56,16 @@ def rms_norm_forward(
 def rms_norm_backward(
     dy: Any, x: Array, rstd: Any, weight: Any = None, bias: Any = None, *, axis: Axis = -1,
     weight_offset: float = 0.0, rounding: Rounding = "once",
-    post_activation: PostActivation | None = None,
+    post_activation: PostActivation | None = None, out: Any = None,
 ) -> Request[Gradients[Array]]:
-    """The gradients of `rms_norm`, each with its argument's shape and dtype."""
+    """The gradients of `rms_norm`, each with its argument's shape and dtype.
+
+    `out` is where to write them: an earlier result, a tuple like one with None for any to allocate, or an array for dx.
+    """
     return backward(
         Gradients, {"x": x, "dy": dy, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding,
-        post_activation=post_activation,
+        post_activation=post_activation, out=out,
     )
 
 
@@ -103,7 +106,7 @@ def add_rms_norm_forward(
 def add_rms_norm_backward(
     dy: Any, dtotal: Any, total: Array, rstd: Any, weight: Any = None,
     bias: Any = None, *, axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once",
-    dx_dtype: Any = None,
+    dx_dtype: Any = None, out: Any = None,
 ) -> Request[AddGradients[Array]]:
     """The gradients of `add_rms_norm`. Pass None as dy or dtotal for an output that went unused.
 
@@ -111,7 +114,7 @@ def add_rms_norm_backward(
     """
     return backward(
         AddGradients, {"x": total, "dy": dy, "dtotal": dtotal, "rstd": rstd, "weight": weight, "bias": bias}, "total",
-        axis=axis, weight_offset=weight_offset, rounding=rounding, dx_dtype=dx_dtype,
+        axis=axis, weight_offset=weight_offset, rounding=rounding, dx_dtype=dx_dtype, out=out,
     )
 
 
@@ -147,12 +150,13 @@ def gated_rms_norm_forward(
 def gated_rms_norm_backward(
     dy: Any, x: Array, gate: Any, rstd: Any, weight: Any = None, bias: Any = None, *,
     axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once", activation: Activation = "silu",
-    gate_first: bool = False,
+    gate_first: bool = False, out: Any = None,
 ) -> Request[GatedGradients[Array]]:
     """The gradients of `gated_rms_norm`."""
     return backward(
         GatedGradients, {"x": x, "dy": dy, "gate": gate, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, activation=activation, gate_first=gate_first,
+        out=out,
     )
 
 
@@ -216,13 +220,13 @@ def layer_norm_forward(
 def layer_norm_backward(
     dy: Any, x: Array, mean: Any, rstd: Any, weight: Any = None, bias: Any = None, *,
     axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once",
-    post_activation: PostActivation | None = None,
+    post_activation: PostActivation | None = None, out: Any = None,
 ) -> Request[Gradients[Array]]:
     """The gradients of `layer_norm`."""
     return backward(
         Gradients, {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, centered=True,
-        post_activation=post_activation,
+        post_activation=post_activation, out=out,
     )
 
 
@@ -259,12 +263,12 @@ def add_layer_norm_forward(
 def add_layer_norm_backward(
     dy: Any, dtotal: Any, total: Array, mean: Any, rstd: Any, weight: Any = None,
     bias: Any = None, *, axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once",
-    dx_dtype: Any = None,
+    dx_dtype: Any = None, out: Any = None,
 ) -> Request[AddGradients[Array]]:
     """The gradients of `add_layer_norm`, as `add_rms_norm_backward` gives them."""
     return backward(
         AddGradients,
         {"x": total, "dy": dy, "dtotal": dtotal, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias}, "total",
-        axis=axis, weight_offset=weight_offset, rounding=rounding, dx_dtype=dx_dtype, centered=True,
+        axis=axis, weight_offset=weight_offset, rounding=rounding, dx_dtype=dx_dtype, centered=True, out=out,
     )
 # fmt: on

@@ -50,13 +50,13 @@ def rotary_rms_norm_forward(
 def rotary_rms_norm_backward(
     dy: Any, x: Array, cos: Any, sin: Any, rstd: Any, weight: Any = None, bias: Any = None, *,
     interleaved: bool = False, rotary_dim: int | None = None, stepwise: bool = False, axis: Axis = -1,
-    weight_offset: float = 0.0, rounding: Rounding = "once",
+    weight_offset: float = 0.0, rounding: Rounding = "once", out: Any = None,
 ) -> Request[Gradients[Array]]:
     """The gradients of `rotary_rms_norm`. The tables have none."""
     return backward(
         Gradients, {"x": x, "dy": dy, "cos": cos, "sin": sin, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, interleaved=interleaved, rotary_dim=rotary_dim,
-        stepwise=stepwise,
+        stepwise=stepwise, out=out,
     )
 
 
@@ -96,13 +96,13 @@ def modulated_norm_forward(
 def modulated_norm_backward(
     dy: Any, x: Array, mean: Any, rstd: Any, scale: Any, shift: Any = None, weight: Any = None, bias: Any = None, *,
     centered: bool = False, stepwise: bool = False, axis: Axis = -1, weight_offset: float = 0.0,
-    rounding: Rounding = "once",
+    rounding: Rounding = "once", out: Any = None,
 ) -> Request[ModulatedGradients[Array]]:
     """The gradients of `modulated_norm`."""
     return backward(
         ModulatedGradients,
         {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "gain": scale, "shift": shift, "weight": weight, "bias": bias},
-        axis=axis, weight_offset=weight_offset, rounding=rounding, centered=centered, stepwise=stepwise,
+        axis=axis, weight_offset=weight_offset, rounding=rounding, centered=centered, stepwise=stepwise, out=out,
     )
 
 
@@ -145,7 +145,7 @@ def add_modulated_norm_forward(
 def add_modulated_norm_backward(
     dy: Any, dtotal: Any, total: Array, mean: Any, rstd: Any, scale: Any = None, shift: Any = None, weight: Any = None,
     bias: Any = None, *, x: Any = None, x_scale: Any = None, centered: bool = False, stepwise: bool = False,
-    axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once", dx_dtype: Any = None,
+    axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once", dx_dtype: Any = None, out: Any = None,
 ) -> Request[AddModulatedGradients[Array]]:
     """The gradients of `add_modulated_norm`. Pass None as dy or dtotal for an output that went unused.
 
@@ -156,6 +156,6 @@ def add_modulated_norm_backward(
         AddModulatedGradients,
         {"x": total, "dy": dy, "dtotal": dtotal, "branch": x, "mean": mean, "rstd": rstd, **parameters}, "total",
         axis=axis, weight_offset=weight_offset, rounding=rounding, dx_dtype=dx_dtype, centered=centered,
-        stepwise=stepwise,
+        stepwise=stepwise, out=out,
     )
 # fmt: on

@@ -7,6 +7,7 @@ from .backends import Backend, has_gpu, installed
 
 # JAX would otherwise take most of the GPU's memory in every worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 

@@ -11,7 +11,7 @@ from .._runtime.compiler import cupy
 from .._runtime.devices import HOST
 from .._spec.dtypes import FP8_LARGEST, dtype_name, numpy_dtype
 from .._spec.overlap import check_storage, view_at
-from .._spec.strides import Spec
+from .._spec.strides import Spec, dense
 from . import dlpack, streams
 
 LEGACY_STREAM = 1  # DLPack's name for stream 0
@@ -24,6 +24,7 @@ class View(NamedTuple):
     dtype: Any  # a NumPy dtype, with strides in bytes; or a name, with strides in elements
     owner: Any  # keeps the memory alive
     writable: bool = True
+    stream: int | None = None  # that has work on it, if its kind has no one stream
 
 
 class Kind:
@@ -134,6 +135,38 @@ class ForeignKind(Kind):
                 namespace.from_dlpack(cupy().empty(1, np.float32))
 
 
+class InterfaceKind(ForeignKind):
+    """An object with `__cuda_array_interface__`, such as Numba's arrays. Results are CuPy's, which have it too."""
+
+    def device(self, label: str, array: Any) -> int:
+        runtime, address = cupy().cuda.runtime, array.__cuda_array_interface__["data"][0]
+        return int(runtime.pointerGetAttributes(address).device if address else runtime.getDevice())
+
+    def view(self, label: str, array: Any, stream: int) -> View:
+        interface = array.__cuda_array_interface__
+        if interface.get("mask") is not None:
+            raise TypeError(f"{label} has a mask, which would be ignored; fill it first")
+        (address, is_read_only), shape, dtype = (
+            interface["data"],
+            tuple(interface["shape"]),
+            np.dtype(interface["typestr"]),
+        )
+        if not dtype.isnative:
+            raise TypeError(f"{label} has dtype {dtype.str}; its bytes must be in the machine's order")
+        if not address and 0 not in shape:
+            raise ValueError(f"{label} has no memory; its address is null")
+        strides = interface.get("strides") or _in_bytes(shape, dense(shape, "").strides, dtype)[1]
+        # Numba names no stream for its default one. A capture cannot wait for that.
+        own = interface.get("stream") or (None if streams.is_capturing(stream) else LEGACY_STREAM)
+        own = None if own == (stream or LEGACY_STREAM) else own
+        return View(address or 0, shape, tuple(strides), dtype, array, not is_read_only, own)
+
+    def hand_back(self, result: Any, like: Any, device: int) -> Any:
+        return result
+
+    wrote = Kind.wrote
+
+
 class TorchKind(ForeignKind):
     """Tensors use torch's allocator and stream, so there is no handshake to break a graph capture."""
 
@@ -180,7 +213,7 @@ class TorchKind(ForeignKind):
             sys.modules["torch"].autograd.graph.increment_version(array)
 
 
-NUMPY, CUPY, FOREIGN, TORCH = Kind(), CupyKind(), ForeignKind(), TorchKind()
+NUMPY, CUPY, FOREIGN, INTERFACE, TORCH = Kind(), CupyKind(), ForeignKind(), InterfaceKind(), TorchKind()
 _by_type: dict[type, Kind] = {}
 
 
@@ -193,8 +226,8 @@ def to_numpy(label: str, array: Any) -> Any:
     if isinstance(array, (int, float)):
         return np.asarray(array)
     kind = kind_of(label, array)
-    if kind is CUPY:
-        return array.get()
+    if kind in (CUPY, INTERFACE):
+        return cupy().asarray(array).get()
     if kind is NUMPY:
         return kind.view(label, array, 0).owner
     if kind is TORCH:
@@ -213,12 +246,18 @@ def _find_kind(label: str, array: Any) -> Kind:
         if isinstance(array, getattr(sys.modules.get(module), name, ())):
             return kind
     if type(array).__name__.endswith("Tracer"):
-        raise TypeError(f"{label} is being traced by JAX; call this outside jit, grad and vmap")
-    if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
+        raise TypeError(f"{label} is being traced by JAX; use cupy_rmsnorm.jax inside jit, grad and vmap")
+    # Through DLPack, Numba's stream could not be made to wait for a write.
+    is_numbas = type(array).__module__.startswith("numba")
+    if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__") and not is_numbas:
         return FOREIGN
-    if hasattr(array, "__array__") and not hasattr(array, "__cuda_array_interface__"):
+    if hasattr(array, "__cuda_array_interface__"):
+        return INTERFACE
+    if hasattr(array, "__array__"):
         return NUMPY
-    raise TypeError(f"{label} is a {type(array).__name__}; it must be a CuPy, NumPy or DLPack array")
+    raise TypeError(
+        f"{label} is a {type(array).__name__}; it must be a CuPy, NumPy or DLPack array, or have the CUDA interface"
+    )
 
 
 def _in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> tuple[int, tuple[int, ...]]:

@@ -33,7 +33,7 @@ def forward(results: tuple[str, ...], arrays: dict[str, Any], **options: Any) ->
     return Request(checked, arrays, computed, ARGUMENTS, lambda found: tuple(map(found.get, results)))
 
 
-def backward(kind: Any, arrays: dict[str, Any], x_label: str = "x", **options: Any) -> Request[Any]:
+def backward(kind: Any, arrays: dict[str, Any], x_label: str = "x", out: Any = None, **options: Any) -> Request[Any]:
     """`kind` is the named tuple of gradients. Each is computed unless its operand is None."""
     checked, names = checked_options(**options), _gradient_names(kind)
     require(
@@ -48,7 +48,28 @@ def backward(kind: Any, arrays: dict[str, Any], x_label: str = "x", **options: A
     def returned(found: dict[str, Any]) -> Any:
         return kind(*map(({"dresidual": found["dx"]} | found).get, names))
 
-    return Request(checked, arrays, results, ARGUMENTS | {"x": x_label, "branch": "x"}, returned)
+    if out is not None:
+        arrays = arrays | _outputs(kind, out, results, arrays.get("x_scale") is not None)
+    return Request(checked, arrays, results, _backward_labels(x_label), returned)
+
+
+@functools.cache
+def _backward_labels(x_label: str) -> dict[str, str]:
+    gradients = {name: f"out.{ARGUMENTS.get(name, name)}" for name, each in OPERANDS.items() if each.gradient_of}
+    return ARGUMENTS | gradients | {"x": x_label, "branch": "x"}
+
+
+def _outputs(kind: Any, out: Any, results: tuple[str, ...], scales_x: bool) -> dict[str, Any]:
+    if not isinstance(out, tuple):
+        return {"dx": out}
+    if len(out) != len(kind._fields):
+        raise ValueError(f"out has {len(out)} entries; it must have one for each of {', '.join(kind._fields)}")
+    given = {name: array for name, array in zip(_gradient_names(kind), out, strict=True) if array is not None}
+    for name in given.keys() - {*results}:
+        raise ValueError(f"{_backward_labels('x')[name]} is given, but what it is the gradient of is None")
+    if "dresidual" in given and given["dresidual"] is given.get("dx") and not scales_x:
+        given["dresidual"] = None
+    return given
 
 
 @functools.cache

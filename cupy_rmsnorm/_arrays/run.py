@@ -14,7 +14,7 @@ from .._spec.operands import ARGUMENTS
 from .._spec.options import Options
 from .._spec.overlap import OverlapCheck, view_at
 from . import streams
-from .kinds import FOREIGN, Kind, View, kind_of
+from .kinds import FOREIGN, INTERFACE, Kind, View, kind_of
 
 prepared = devices.Cache()
 
@@ -37,7 +37,7 @@ def run(
             kind = kinds[name] = kind_of(label, array)
             if array is not x and (other := kind.device(label, array)) != device:
                 raise ValueError(f"{label} is on {_place(other)}, but {x_label} is on {_place(device)}")
-            address, shape, strides, dtype, _, writable = view = kind.view(label, array, stream)
+            address, shape, strides, dtype, _, writable, _ = view = kind.view(label, array, stream)
             if not writable and name in results:
                 raise ValueError(f"{label} is read-only, or cannot say that it is not; it must be a writable array")
             views.append(view)
@@ -80,7 +80,8 @@ class _ArrayCall:
     def __init__(self, signature: Signature, geometry: Geometry, kinds: Mapping[str, Kind], device: int) -> None:
         self._home, self._device = home, _ = kinds["x"], device
         self._guests = set(kinds.values()) - {home}
-        self._borrows = device != HOST and FOREIGN in kinds.values()
+        self._has_own_streams = INTERFACE in kinds.values()
+        self._borrows = device != HOST and (FOREIGN in kinds.values() or self._has_own_streams)
         self._call = Call(
             signature,
             [name for name, _ in signature.problem(geometry).fresh],
@@ -99,6 +100,8 @@ class _ArrayCall:
 
         # Another library's stream may have work before ours on these arrays, and after.
         others = {kind.stream(device) for kind in self._guests} - {stream} if self._guests else ()
+        if self._has_own_streams:
+            others = {*others, *(view.stream for view in views if view.stream is not None)}
         for other in others:
             streams.wait(stream, other, device)
         launch(addresses, stream)

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .._spec.problem import Problem
@@ -23,16 +23,20 @@ class Partials(NamedTuple):
     by_group: bool = False
 
 
-def finishing_steps(problem: Problem, tiler: Tiler, partials: Sequence[Partials]) -> list[Step]:
+def finishing_steps(
+    problem: Problem, tiler: Tiler, partials: Sequence[Partials], misaligned: Collection[str]
+) -> list[Step]:
     """Gradients of one shape share a launch."""
     alike = collections.defaultdict(list)
     for each in partials:
         if 0 not in problem[each.name].shape:
             alike[problem.along_x(each.name).shape].append(each)
-    return [_step(problem, tiler, shape, together) for shape, together in alike.items()]
+    return [_step(problem, tiler, shape, together, misaligned) for shape, together in alike.items()]
 
 
-def _step(problem: Problem, tiler: Tiler, shape: Sequence[int], together: Sequence[Partials]) -> Step:
+def _step(
+    problem: Problem, tiler: Tiler, shape: Sequence[int], together: Sequence[Partials], misaligned: Collection[str]
+) -> Step:
     _, sums, _, sets, by_group = together[0]
     cols, axes = tiler.layout.cols, problem.group_axes if by_group else ()
     groups, sizes = math.prod(shape) // cols, [sets, *(problem["x"].shape[axis] for axis in axes)]
@@ -48,6 +52,6 @@ def _step(problem: Problem, tiler: Tiler, shape: Sequence[int], together: Sequen
     for name, sums, gradient, *_ in together:
         result = layout.by_group(gradient.placement.dtype, cols)
         slots[f"{name}_partials"] = Slot(sums.number, source, "aligned")
-        slots[name] = Slot(gradient.number, result, layout.access(result, tile.elements))
+        slots[name] = Slot(gradient.number, result, layout.access(result, tile.elements, name not in misaligned))
     strips = ceil_div(cols, tile.span)
     return Step("gamma_beta_backward", strips * groups * len(together), {"ColumnTile": tile}, slots, layout, 1, strips)

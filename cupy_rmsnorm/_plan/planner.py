@@ -61,7 +61,7 @@ def every_plan(problem: Problem, gpu: GpuLimits, misaligned: Collection[str] = (
 
 class _Planner:
     def __init__(self, problem: Problem, gpu: GpuLimits, misaligned: Collection[str], rows: int | None) -> None:
-        self.problem, self.layout = problem, fold(problem)
+        self.problem, self.layout, self.misaligned = problem, fold(problem), misaligned
         self.rows = RowCount(example(self.layout.rows) if rows is None else rows)
         self.scratch_offsets: list[Integer] = []
         self.workspace_bytes: Integer = 0
@@ -156,7 +156,8 @@ class _Planner:
         shared = [name for name in gradients if math.prod(problem[name].shape) != layout.groups * layout.cols]
         needs_row_sums = len(gradients) < len(problem.results) or "dx_scale" in gradients
         if layout.groups * layout.cols == 0 or self.rows.at_most(0):
-            self.steps += finishing_steps(problem, self.tiler, [Partials(n, s, s, 0) for n, s in gradients.items()])
+            nothing = [Partials(name, slot, slot, 0) for name, slot in gradients.items()]
+            self.steps += finishing_steps(problem, self.tiler, nothing, self.misaligned)
             return None
         fused = self.tiler.backward()
         tile = fused or self.tiler.staged()
@@ -189,7 +190,7 @@ class _Planner:
             slots[name] = self.scratch(placement, most * (layout.groups if by_group else 1) * padded, "aligned")
             partials.append(Partials(name, slots[name], gradients[name], count, by_group))
         self.step(kernel, tile, slots, walkers, spans)
-        self.steps += finishing_steps(problem, self.tiler, partials)
+        self.steps += finishing_steps(problem, self.tiler, partials, self.misaligned)
 
     def short_backward(self, tile: Tile, column_tile: Tile, sums_columns: bool, writes_rows: bool) -> None:
         layout = self.layout

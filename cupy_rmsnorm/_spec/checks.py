@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from .dtypes import FLOATS, accumulator
-from .operands import OPERANDS, Role
+from .operands import OPERANDS, Role, is_column_sum
 from .options import Options
 from .problem import Problem, axes_along_x
-from .strides import Spec, dense, dense_like, is_one
+from .strides import Spec, dense, dense_like, is_one, same_steps
 
 # A sum of more squares than this could overflow even after rescaling.
 MAX_COLS = 2**32
@@ -28,7 +28,7 @@ def checked_problem(
         # Without an x_scale they hold the same values, so in one dtype they are one array: dx.
         like = given.get("branch") or given.get("dy") or given["x"]
         options = options._replace(dx_dtype=options.dx_dtype or like.dtype)
-        if options.dx_dtype == given["x"].dtype and "x_scale" not in given:
+        if options.dx_dtype == given["x"].dtype and "x_scale" not in given and "dresidual" not in given:
             results = [name for name in results if name != "dresidual"]
     checker = _Checker(options, given, labels)
     checker.check_combination()
@@ -172,6 +172,8 @@ class _Checker:
         else:
             option = next((source for source in OPERANDS[name].dtype if source in Options._fields), None)
             self._need_dtype(name, [needed.dtype], f" ({option} chooses another)" if option else "")
+        if is_column_sum(name) and 0 not in spec.shape and not same_steps(spec, needed):
+            raise ValueError(f"{self.label(name)} has strides {spec.strides}; it must be dense, with {needed.strides}")
         reach = 1
         for stride, size in sorted((abs(s), n) for n, s in zip(*spec[:2], strict=True) if n != 1):
             if stride < reach and 0 not in spec.shape:

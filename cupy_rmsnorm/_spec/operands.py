@@ -1,7 +1,7 @@
 """The table of operands. Checks, allocation, kernel arguments, autograd, vmap and sharding all follow it."""
 
 import enum
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from .options import Options
@@ -111,6 +111,15 @@ def forward_results(options: Options, given: Collection[str], statistics: bool =
         for name, operand in OPERANDS.items()
         if operand.returned and operand.returned(options, given) and (statistics or operand.role is not Role.STATISTIC)
     )
+
+
+def gradient_names(
+    options: Options, inputs: Sequence[str], needs: Sequence[bool], given: Collection[str]
+) -> list[str | None]:
+    """For each of these inputs of a forward call with `given`, the result that is its gradient if it needs one."""
+    is_shared = options.dresidual_dtype == options.dx_dtype and "x_scale" not in given
+    shared = {"residual": "dx"} if is_shared else {}
+    return [shared.get(name, f"d{name}") if need else None for name, need in zip(inputs, needs, strict=True)]
 
 
 def saved_for_backward(options: Options, given: Collection[str]) -> dict[str, str]:

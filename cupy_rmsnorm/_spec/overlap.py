@@ -23,7 +23,7 @@ def view_at(address: int, spec: Spec) -> NDArray[Any]:
 
 
 class OverlapCheck:
-    """An output may be exactly an input of x's shape, element for element. Any other overlap is refused."""
+    """Going forward, an output may be exactly an input of x's shape. Any other overlap is refused."""
 
     def __init__(self, given: Sequence[tuple[str, Spec]], results: Collection[str], labels: Mapping[str, str]) -> None:
         self._given, self._labels, self._results = given, labels, results
@@ -39,6 +39,8 @@ class OverlapCheck:
 
     def _may_coincide(self, i: int, j: int) -> bool:
         (name, a), (other, b) = self._given[i], self._given[j]
+        if OPERANDS[name].gradient_of:  # other blocks may still be reading dy and x, for the sums down the rows
+            return False
         if other in self._results or not OPERANDS[name].role is OPERANDS[other].role is Role.ELEMENTS:
             return False
         return a.shape == b.shape and same_steps(a, b) and ITEMSIZE[a.dtype] == ITEMSIZE[b.dtype]
@@ -58,7 +60,8 @@ class OverlapCheck:
         except np.exceptions.TooHardError:
             pass
         name, other = (self._labels.get(self._given[k][0], self._given[k][0]) for k in (i, j))
-        raise ValueError(f"{name} overlaps {other}; an output must be separate, or exactly an input of the same shape")
+        other_way = "" if OPERANDS[self._given[i][0]].gradient_of else ", or exactly an input of the same shape"
+        raise ValueError(f"{name} overlaps {other}; an output must be separate{other_way}")
 
 
 def check_storage(label: str, tensor: Any) -> None:

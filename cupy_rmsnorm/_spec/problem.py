@@ -78,6 +78,12 @@ class Problem:
         """For each of an operand's axes, x's that it lies along."""
         return axes_along_x(name, len(self[name].shape), self.axes, len(self["x"].shape))
 
+    def row_axes_of(self, name: str) -> list[int | None]:
+        """The same, with None for one that is reduced or broadcast. The others may be sharded."""
+        may_broadcast = OPERANDS[name].role in (Role.PARAMETER, Role.TABLE)
+        pairs = zip(self.axes_of(name), self[name].shape, strict=True)
+        return [None if axis in self.axes or (may_broadcast and size == 1) else axis for axis, size in pairs]
+
     def is_grouped(self, name: str) -> bool:
         """Whether a parameter, or its gradient, is there and differs from group to group."""
         return name in self and any(not is_one(self.along_x(name).shape[axis]) for axis in self.group_axes)

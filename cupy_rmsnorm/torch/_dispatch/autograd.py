@@ -8,7 +8,7 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from ..._spec.dtypes import dtype_name
-from ..._spec.operands import OPERANDS, Role, forward_results, saved_for_backward
+from ..._spec.operands import OPERANDS, Role, forward_results, gradient_names, saved_for_backward
 from ..._spec.options import Options
 from . import internals
 from .formula import Formula
@@ -52,10 +52,7 @@ class Tape(NamedTuple):
         return dict(zip(self.saved, saved, strict=True))
 
     def gradient_names(self, needs: Sequence[bool]) -> list[str | None]:
-        """For each input, the result that is its gradient."""
-        is_shared = self.options.dresidual_dtype == self.options.dx_dtype and "x_scale" not in self.inputs
-        shared = {"residual": "dx"} if is_shared else {}
-        return [shared.get(name, f"d{name}") if need else None for name, need in zip(self.inputs, needs, strict=True)]
+        return gradient_names(self.options, self.inputs, needs, self.inputs)
 
     def request(self, tensors: Tensors, needs: Sequence[bool]) -> Request:
         return Request(self.options, tensors, tuple(dict.fromkeys(filter(None, self.gradient_names(needs)))))

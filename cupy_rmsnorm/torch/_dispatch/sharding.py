@@ -32,11 +32,7 @@ def _rule(_: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> l
     def placement(name: str, row_axis: int | None) -> Any:
         if row_axis is None:
             return Replicate()
-        axes = list(problem.axes_of(name))
-        is_broadcast = (
-            OPERANDS[name].role in (Role.PARAMETER, Role.TABLE) and problem.along_x(name).shape[row_axis] == 1
-        )
-        if row_axis in axes and not is_broadcast:
+        if row_axis in (axes := problem.row_axes_of(name)):
             return Shard(axes.index(row_axis))
         return Partial() if is_column_sum(name) else Replicate()
 

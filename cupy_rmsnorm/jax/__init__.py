@@ -1,0 +1,49 @@
+"""The JAX adapter: the array functions, for use inside jit, grad, vmap and the rest."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from .. import _api, _neighbours
+from ._primitives import normalize
+
+__all__ = [
+    "add_layer_norm",
+    "add_modulated_norm",
+    "add_rms_norm",
+    "gated_rms_norm",
+    "layer_norm",
+    "modulated_norm",
+    "rms_norm",
+    "rms_norm_fp8",
+    "rotary_rms_norm",
+]
+
+
+def _adapted(of_arrays: Any) -> Callable[..., Any]:
+    """It takes what its namesake takes, except for arrays to write into."""
+    name, parameters = of_arrays.__name__, inspect.signature(of_arrays).parameters
+    outs = [each for each in parameters if each == "out" or each.endswith("_out")]
+
+    @functools.wraps(of_arrays, assigned=("__name__", "__qualname__"))
+    def function(*args: Any, **kwargs: Any) -> Any:
+        for out in kwargs.keys() & outs:
+            raise TypeError(f"{name}() takes no {out}: a JAX array cannot be written")
+        request = of_arrays.__wrapped__(*args, **kwargs)
+        return request.returned(normalize(request.options, request.arrays, request.results))
+
+    function.__doc__ = f"`cupy_rmsnorm.{name}` on JAX arrays, which may be traced."
+    vars(function)["__signature__"] = inspect.Signature([p for each, p in parameters.items() if each not in outs])
+    return function
+
+
+add_layer_norm = _adapted(_api.add_layer_norm)
+add_rms_norm = _adapted(_api.add_rms_norm)
+gated_rms_norm = _adapted(_api.gated_rms_norm)
+layer_norm = _adapted(_api.layer_norm)
+rms_norm = _adapted(_api.rms_norm)
+rms_norm_fp8 = _adapted(_api.rms_norm_fp8)
+add_modulated_norm = _adapted(_neighbours.add_modulated_norm)
+modulated_norm = _adapted(_neighbours.modulated_norm)
+rotary_rms_norm = _adapted(_neighbours.rotary_rms_norm)

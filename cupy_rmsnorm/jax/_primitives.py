@@ -1,0 +1,195 @@
+"""Two primitives. `run` is any call in either direction. `tangent` is forward's derivative, and its transpose is a run.
+
+Their own derivatives come from the formula, which finds the statistics again from x.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+from .._runtime import devices
+from .._spec.batching import batched_call
+from .._spec.operands import (
+    ARGUMENTS,
+    OPERANDS,
+    Role,
+    forward_results,
+    gradient_names,
+    is_column_sum,
+    saved_for_backward,
+)
+from .._spec.options import Options
+from ._call import Call
+from ._formula import Formula
+from ._launch import Callback, needs_devices
+from ._sharding import is_partly_manual, partitioned, typed_alike
+
+run, tangent = Primitive("cupy_rmsnorm"), Primitive("cupy_rmsnorm_tangent")
+
+
+def normalize(options: Options, given: Mapping[str, Any], results: tuple[str, ...]) -> dict[str, Array]:
+    arrays = {name: _array(name, each) for name, each in given.items() if each is not None or name == "x"}
+    problem = Call(options, tuple(arrays), results).problem([*arrays.values()])
+    for name, spec in problem.fresh:
+        if jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype:
+            raise TypeError(f"{name} would have dtype {spec.dtype}, which needs jax_enable_x64")
+    call = Call(options._replace(axis=problem.axes), tuple(arrays), results)
+    return dict(zip(results, typed_alike(problem, functools.partial(run.bind, call=call), arrays), strict=True))
+
+
+def _array(name: str, value: Any) -> Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{ARGUMENTS.get(name, name)} is a {type(value).__name__}; it must be an array") from None
+
+
+def _bound(options: Options, arrays: Mapping[str, Array], results: Sequence[str]) -> dict[str, Array]:
+    found = run.bind(*arrays.values(), call=Call(options, tuple(arrays), tuple(results)))
+    return dict(zip(results, found, strict=True))
+
+
+def _typed(like: Any, shape: Sequence[int], dtype: Any) -> Any:
+    sharding = like.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    return like.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False, sharding=sharding)
+
+
+def _by_formula(*arrays: Array, call: Call) -> list[Array]:
+    return Formula(call.problem(arrays)).results(call.named(arrays))
+
+
+def _differentiated(formula: Any, primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
+    return jax.jvp(functools.partial(formula, **parameters), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
+
+
+# ---- run.
+
+
+def _result_types(*types: Any, call: Call) -> list[Any]:
+    return [_typed(types[0], spec.shape, spec.dtype) for _, spec in call.problem(types).fresh]
+
+
+def _lowered(platform: str, context: Any, *values: Any, call: Call) -> Any:
+    problem, function = call.problem(context.avals_in), functools.partial(_by_formula, call=call)
+    has_kernels = platform == "cuda" or (platform == "cpu" and devices.has_kernels(devices.HOST))
+    if has_kernels and is_partly_manual(context.module_context.axis_context):
+        warnings.warn("in a shard_map over only some of the mesh's axes, cupy_rmsnorm runs its formula", stacklevel=1)
+    elif has_kernels and 0 not in problem["x"].shape:
+        function = partitioned(problem, Callback(call, platform).register(context.module_context).emit)  # type: ignore[assignment]
+    return mlir.lower_fun(function, multiple_results=True)(context, *values)
+
+
+def _run_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+    if call.backward:
+        return _differentiated(_by_formula, primals, tangents, call=call)
+    arrays, moving = call.named(primals), {n: t for n, t in call.named(tangents).items() if type(t) is not ad.Zero}
+    if call.options.fp8:
+        raise TypeError("rms_norm_fp8 has no gradient; pass its inputs through jax.lax.stop_gradient")
+    for name in (name for name in moving if OPERANDS[name].role is Role.TABLE):
+        raise TypeError(f"{name} needs a gradient, and the tables of a rotation get none; use jax.lax.stop_gradient")
+    found = arrays | _bound(call.options, arrays, forward_results(call.options, arrays, statistics=True))
+    saved = {name: found[source] for name, source in saved_for_backward(call.options, arrays).items()}
+    sources = {"dx_dtype": "x", "dresidual_dtype": "residual", "out_dtype": "y"}
+    dtypes: Any = {option: found[name].dtype.name for option, name in sources.items() if name in found}
+    options = call.options._replace(**dtypes)
+    linear = Call(options, tuple(saved), forward_results(options, arrays))
+    changes = dict(
+        zip(linear.results, tangent.bind(*saved.values(), *moving.values(), call=linear, of=tuple(moving)), strict=True)
+    )
+    zeros = {name: ad.Zero(jax.typeof(found[name]).to_tangent_aval()) for name in call.results}
+    return [found[name] for name in call.results], [changes.get(name, zeros[name]) for name in call.results]
+
+
+def _batched(primitive: Primitive, arrays: Sequence[Array], axes: Sequence[Any], *, call: Call, **more: Any) -> Any:
+    """A tangent, which follows the operands, is treated as its operand is."""
+    names = [*call.given, *more.get("of", ())]
+    size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
+    ranks = {name: array.ndim - (axis is not None) for name, array, axis in zip(names, arrays, axes, strict=True)}
+    varying = {name for name, axis in zip(names, axes, strict=True) if axis is not None}
+    options, indices = batched_call(call.options, ranks, varying, call.results)
+    given, shapes = [], {}
+    for name, array, axis in zip(names, arrays, axes, strict=True):
+        if name in indices:
+            array = jnp.broadcast_to(array, (size, *array.shape)) if axis is None else jnp.moveaxis(array, axis, 0)
+            shapes[f"d{name}"], array = array.shape, array[indices[name]]
+        given.append(array)
+    found = primitive.bind(*given, call=dataclasses.replace(call, options=options), **more)
+    found = [
+        each.reshape(shapes[name]) if is_column_sum(name) else each
+        for name, each in zip(call.results, found, strict=True)
+    ]
+    return found, [0] * len(found)
+
+
+# ---- tangent. Its operands are what backward would take, and then the tangents of forward's inputs that `of` names.
+
+
+def _tangent_types(x: Any, *_: Any, call: Call, of: tuple[str, ...]) -> list[Any]:
+    return [_typed(x, x.shape, call.options.out_dtype if name == "y" else x.dtype) for name in call.results]
+
+
+def _tangents(*arrays: Array, call: Call, of: tuple[str, ...], on_kernels: bool = True) -> list[Array]:
+    x, saved = arrays[0], call.named(arrays)
+    dy = jax.ShapeDtypeStruct(x.shape, call.options.out_dtype)
+    formula = Formula(Call(call.options, (*saved, "dy"), ("dx",)).problem([*saved.values(), dy]))
+    given = formula.widened(saved)
+    changes = {name: jnp.zeros_like(each) for name, each in given.items()}
+    changes |= formula.widened(dict(zip(of, arrays[len(saved) :], strict=True)))
+    if "x_scale" in given:
+        changes["x"] = changes["x"] * given["x_scale"] + given["branch"] * changes["x_scale"]
+    changes["x"] = changes["x"] + changes.pop("residual", 0)
+    if on_kernels:  # xhat's Jacobian is symmetric, so the backward kernel applies it
+        values, dvalues = jax.jvp(formula.values, [given], [changes])
+        bare = Options(axis=call.options.axis, centered=call.options.centered)
+        statistics: dict[str, Array] = {name: saved[name] for name in ("rstd", "mean") if name in saved}
+        dxhat = _bound(bare, {"x": values, "dy": dvalues, **statistics}, ("dx",))["dx"]
+        xhat = (values - given.get("mean", 0)) * given["rstd"]
+        change = jax.jvp(formula.from_xhat, [xhat, given], [dxhat, changes])[1]
+    else:
+        change = jax.jvp(formula.y, [given], [changes])[1]
+    return [change.astype(dy.dtype), changes["x"].astype(x.dtype)][: len(call.results)]
+
+
+def _transposed(cotangents: Sequence[Any], *arrays: Any, call: Call, of: tuple[str, ...]) -> list[Any]:
+    given = call.named(arrays) | {"dy": ad.instantiate_zeros(cotangents[0])}
+    if "total" in call.results and type(cotangents[1]) is not ad.Zero:
+        given["dtotal"] = cotangents[1]
+    is_unknown = [*map(ad.is_undefined_primal, arrays[len(call.given) :])]
+    names = gradient_names(call.options, of, is_unknown, given)
+    found = _bound(call.options, given, [*dict.fromkeys(filter(None, names))])
+    return [None] * len(call.given) + [found.get(name or "") for name in names]
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(primitive: Primitive, **parameters: Any) -> Any:
+    return jax.jit(functools.partial(primitive.bind, **parameters))
+
+
+def _eagerly(primitive: Primitive, *arrays: Array, **parameters: Any) -> Any:
+    with jax.disable_jit(False):
+        return _compiled(primitive, **parameters)(*arrays)
+
+
+for _primitive in (run, tangent):
+    _primitive.multiple_results = True
+    needs_devices(_primitive)
+    _primitive.def_impl(functools.partial(_eagerly, _primitive))
+    batching.primitive_batchers[_primitive] = functools.partial(_batched, _primitive)
+run.def_abstract_eval(_result_types)
+tangent.def_abstract_eval(_tangent_types)
+mlir.register_lowering(run, functools.partial(_lowered, "other"))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(run, functools.partial(_lowered, _platform), _platform)
+mlir.register_lowering(tangent, mlir.lower_fun(_tangents, multiple_results=True))
+ad.primitive_jvps[run] = _run_jvp
+ad.primitive_jvps[tangent] = functools.partial(_differentiated, functools.partial(_tangents, on_kernels=False))
+ad.primitive_transposes[tangent] = _transposed
