@@ -10,13 +10,16 @@ SANITIZED = CUPY_RMSNORM_TEST_SANITIZED=1
 # sanitize and asan run in this interpreter, so that they also work where nothing can be installed.
 RUN ?= $(BIN)/python
 
-.PHONY: demo test test-downloads lint bench sanitize asan
+.PHONY: demo test test-thorough test-downloads lint bench sanitize asan
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m cupy_rmsnorm
 
 test: $(VENV)/.tools
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+test-thorough: $(VENV)/.tools
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m thorough
 
 test-downloads: $(VENV)/.tools
 	$(BIN)/python -m pytest -m download
@@ -34,7 +37,7 @@ sanitize:
 
 asan:
 	$(SANITIZED) LD_PRELOAD=$$(g++ -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
-		$(RUN) -m pytest -n auto -k emulator tests/test_values.py tests/test_fp8.py tests/test_properties.py
+		$(RUN) -m pytest -n auto -k emulator -m "thorough or not thorough" tests/test_values.py tests/test_fp8.py tests/test_properties.py
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -65,8 +65,15 @@ def fp8_device(kernel_device, monkeypatch):
     return kernel_device
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
-    left_out = {"download"} if "download" not in config.option.markexpr else set()
+    # The staged path takes half of the emulator's builds, so only every third of a test's cases runs there by default.
+    staged = collections.Counter()
+    for item in (item for item in items if "emulator-staged" in item.name):
+        if staged[item.function] % 3:
+            item.add_marker("thorough")
+        staged[item.function] += 1
+    left_out = {name for name in ("download", "thorough") if name not in config.option.markexpr}
     left_out |= set() if has_gpu() else {"gpu"}
     dropped = [item for item in items if any(map(item.get_closest_marker, left_out))]
     config.hook.pytest_deselected(items=dropped)

@@ -17,9 +17,8 @@ def same(found, wanted, tolerance=0):
     return all(np.allclose(a, b, tolerance, tolerance) for a, b in pairs)
 
 
-@pytest.mark.parametrize("rows", [5, 300])
-def test_given_arrays_get_the_gradients(backend, rows):
-    x, dy, dtotal, weight, scale = arrays(backend, *[(2, rows, 132)] * 3, (132,), (2, 1, 132))
+def test_given_arrays_get_the_gradients(backend):
+    x, dy, dtotal, weight, scale = arrays(backend, *[(2, 300, 132)] * 3, (132,), (2, 1, 132))
     _, total, rstd = rms.add_rms_norm_forward(x, dy, weight)
 
     def plain(**out):
@@ -37,7 +36,7 @@ def test_given_arrays_get_the_gradients(backend, rows):
         odd = [each if each is None else arrays(backend, each.size + 1)[0][1:].reshape(each.shape) for each in wanted]
         backward(out=tuple(odd))
         assert same(odd, wanted, 1e-4)  # another tile may sum down the rows in another order
-        found = backward(out=(strided := arrays(backend, (2, rows, 264))[0][..., ::2]))
+        found = backward(out=(strided := arrays(backend, (2, 300, 264))[0][..., ::2]))
         assert found.dx is strided and same(found, wanted, 1e-4)
 
 

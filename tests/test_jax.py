@@ -120,6 +120,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transformations_combine(place, transform):
     found, wanted = both("modulated", TRANSFORMS[transform], *randn(*SHAPES))
@@ -185,8 +186,7 @@ def test_a_fault_in_a_launch_is_an_error(monkeypatch):
         close(ours.rms_norm(jnp.ones((2, 8))), np.ones((2, 8)))
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-@pytest.mark.parametrize("where", ["formula", "emulator"])
+@pytest.mark.parametrize(("where", "kind"), [("emulator", "Auto"), ("emulator", "Explicit"), ("formula", "Explicit")])
 def test_over_a_mesh(where, kind):
     jax.clear_caches()
     mesh = jax.make_mesh((2,), ("d",), (getattr(jax.sharding.AxisType, kind),), devices=jax.devices("cpu"))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .._spec.operands import OPERANDS, SCRATCH, Role
 
 COMPILER_OPTIONS = ("--std=c++17", "--fmad=false")
+_VARIANT = "// The variant's declarations."
 
 _PACKAGE = Path(__file__).parent.parent
 # Inside the package once installed, and beside it in a checkout.
@@ -46,7 +47,7 @@ class Variant(NamedTuple):
 
 def source(variant: Variant, replacements: Mapping[str, str] | None = None) -> str:
     """One string with every header in place, since CuPy's disk cache does not look into includes."""
-    files = {"variant.cuh": _declarations(variant), **(replacements or {})}
+    files = {"variant.cuh": _VARIANT, **(replacements or {})}
     seen: set[str] = set()
 
     def expand(name: str) -> str:
@@ -58,7 +59,11 @@ def source(variant: Variant, replacements: Mapping[str, str] | None = None) -> s
 
     (entry,) = KERNELS.glob(f"*/{variant.kernel}.cu")
     defines = "".join(f"#define {name} {value}\n" for name, value in variant.macros)
-    return defines + expand(entry.relative_to(KERNELS).as_posix())
+    text = expand(entry.relative_to(KERNELS).as_posix())
+    # Without the names that this kernel never reads, calls with other options share its compilation.
+    used = set(re.findall(r"\w+", re.sub(r"//.*", "", text)))
+    declarations = [line for name, line in _declarations(variant) if name in used]
+    return defines + text.replace(_VARIANT, "\n".join(declarations))
 
 
 @functools.cache
@@ -66,7 +71,7 @@ def _read(name: str) -> str:
     return (KERNELS / name).read_text(encoding="utf-8")
 
 
-def _declarations(variant: Variant) -> str:
+def _declarations(variant: Variant) -> list[tuple[str, str]]:
     def literal(value: object) -> str:
         return (
             str(value).lower() if isinstance(value, bool) else f"{value}f" if isinstance(value, float) else str(value)
@@ -78,5 +83,5 @@ def _declarations(variant: Variant) -> str:
         flags = f"{literal(is_streamed)}, {literal(is_grouped)}"
         operands[name] = f"Operand<{slot}, {dtype}, Access::k{access.title()}, {flags}>"
     types = [*((name.title().replace("_", ""), value) for name, value in operands.items()), *variant.types]
-    lines = [f"using {name} = {value};" for name, value in types]
-    return "\n".join(lines + [f"constexpr auto {name} = {literal(value)};" for name, value in variant.constants])
+    lines = [(name, f"using {name} = {value};") for name, value in types]
+    return lines + [(name, f"constexpr auto {name} = {literal(value)};") for name, value in variant.constants]

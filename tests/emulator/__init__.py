@@ -65,7 +65,6 @@ class Emulator:
         sanitizer = ("-fsanitize=address", "--param=asan-stack=0") if sanitize else ()
         # Without symbolic binding, the variants' inline functions would stand in for each other.
         self.flags = (
-            "-Og",
             "-nostdlib",
             "-fno-gnu-unique",
             "-fno-semantic-interposition",
@@ -75,10 +74,12 @@ class Emulator:
         self.launched, self.compiled = [], set()
 
     def kernel(self, variant):
-        entry, cluster = _entry(variant, self.flags, self.edits), dict(variant.macros)["CLUSTER"]
+        cluster = dict(variant.macros)["CLUSTER"]
         self.compiled.add(variant)
 
         def launch(blocks, arguments, addresses, stream):
+            # Most launches take less time than optimising them would.
+            entry = _entry(variant, ("-Og" if blocks * variant.threads > 8192 else "-O0", *self.flags), self.edits)
             arguments = struct.pack(f"={len(addresses)}Q", *addresses) + arguments
             with _one_at_a_time:
                 fault = _launcher()(entry, arguments, blocks, variant.threads, cluster, self.seed)

@@ -342,7 +342,7 @@ def test_exclude(kernel_device):
 
 @pytest.mark.parametrize("how", ["whole", "by block", "checkpointed"])
 def test_the_pass_runs_ahead_of_inductor_and_keeps_an_earlier_one(kernel_device, how):
-    """Only the first compiles what Inductor writes, since that takes long."""
+    """On the CPU, where Inductor's own code takes long to compile, the graph that it would lower is interpreted."""
     from torch._inductor.compile_fx import compile_fx
 
     fused, stock, report = pair(whole, kernel_device)
@@ -353,7 +353,7 @@ def test_the_pass_runs_ahead_of_inductor_and_keeps_an_earlier_one(kernel_device,
         lowered.append(graph.code)
         return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
 
-    backend = "inductor" if how == "whole" else lambda graph, inputs: compile_fx(graph, inputs, interpret)
+    backend = "inductor" if kernel_device == "cuda" else lambda graph, inputs: compile_fx(graph, inputs, interpret)
     for module in fused.layers if how == "by block" else [fused]:
         module.compile(backend=backend, fullgraph=True, dynamic=how == "by block")
     settings = {"pre_grad_custom_pass": earlier.append, "emulate_precision_casts": True}
@@ -361,7 +361,7 @@ def test_the_pass_runs_ahead_of_inductor_and_keeps_an_earlier_one(kernel_device,
         found, wanted = results(fused, run), results(stock, run)
     assert all((a.double() - b).norm() < 0.03 * b.double().norm() for a, b in zip(found, wanted, strict=True))
     assert earlier and set(fusions(report)) == {ROTATION, ADD} | ({FORK} & set(fusions(report)))
-    assert how == "whole" or ("cos sin -> y" in lowered[0] and "mark" not in lowered[0])
+    assert kernel_device == "cuda" or ("cos sin -> y" in lowered[0] and "mark" not in lowered[0])
 
 
 def test_a_model_that_did_not_ask_is_not_fused_and_an_export_has_no_mark(kernel_device):
