@@ -43,10 +43,14 @@ def run_norms(limits):
 
 
 def run_torch_kernels():
-    """The block's kernels, and the backward that starts from y."""
+    """The blocks' kernels, and the options that only torch reaches."""
     import torch
 
+    from cupy_rmsnorm._spec.options import Options
     from cupy_rmsnorm.torch import rms_norm
+    from cupy_rmsnorm.torch._dispatch import kernels
+    from cupy_rmsnorm.torch._dispatch.request import Request
+    from cupy_rmsnorm.torch._patch.fusion.calls import fused_norm
     from cupy_rmsnorm.torch._dispatch.activation import ACTIVATIONS, Activation
     from cupy_rmsnorm.torch._mlp._quantize import quantize
 
@@ -64,6 +68,9 @@ def run_torch_kernels():
         quantize(randn(144, 272), torch.float8_e5m2, (True, True), how, one)
         quantize(randn(5, 272), torch.float8_e4m3fn, (True, False), how, one)
     for rows in (5, 1100):
+        x, table = randn(rows, 4, 64).requires_grad_(), randn(rows, 1, 64)
+        fused_norm(Options(skips_norm=True, stepwise=True).text, -1, 64, x=x, cos=table, sin=table)[0].backward(x)
+        kernels.compute(Request(Options(fp8="e4m3"), {"x": x.detach(), "scale": one}, ("y", "amax")))
         x, weight = randn(rows, 520).requires_grad_(), randn(520).requires_grad_()
         rms_norm(x, (520,), weight, memory_efficient=True).backward(randn(rows, 520))
     torch.cuda.synchronize()

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
@@ -321,7 +321,10 @@ def main(place, rank, size, store):
     )
     if place != "emulator":
         torch.cuda.set_device(0)
-    mesh = init_device_mesh("cpu" if place == "emulator" else "cuda", (int(size),))
+    if place == "gpu-gloo":  # a new mesh would take NCCL for CUDA
+        mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
+    else:
+        mesh = init_device_mesh("cuda" if place == "gpu" else "cpu", (int(size),))
     everywhere = [sharded_tensors, data_parallel, patching, sequence_parallel, tensor_parallel]
     on_kernels = [fusing] * (torch.__version__ >= "2.7") + [column_parallel_and_overlaps] * (torch.__version__ >= "2.9")
     on_kernels += [sharded_activations] + [megatron] * bool(importlib.util.find_spec("megatron"))

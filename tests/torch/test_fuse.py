@@ -364,6 +364,23 @@ def test_the_pass_runs_ahead_of_inductor_and_keeps_an_earlier_one(kernel_device,
     assert kernel_device == "cuda" or ("cos sin -> y" in lowered[0] and "mark" not in lowered[0])
 
 
+def test_a_graph_that_breaks_inside_a_block_is_fused_in_pieces(kernel_device):
+    def body(m, x, cos, sin):
+        torch._dynamo.graph_break()
+        return whole(m, x, cos, sin)
+
+    def backend(graph, inputs):
+        torch._inductor.config.pre_grad_custom_pass(graph.graph)
+        graph.recompile()
+        return graph
+
+    fused, stock, report = pair(body, kernel_device)
+    with torch._inductor.config.patch(pre_grad_custom_pass=lambda graph: None):
+        fused.compile(backend=backend)
+        assert_as_stock(fused, stock, run)
+    assert fusions(report) == {ROTATION: 1, ADD: 1}
+
+
 def test_a_model_that_did_not_ask_is_not_fused_and_an_export_has_no_mark(kernel_device):
     fused = pair(whole, kernel_device)[0]
     given = [torch.ones(shape, device=kernel_device, dtype=BF16) for shape in ((3, 6, 32), (6, 1, 16), (6, 1, 16))]

@@ -16,9 +16,15 @@ _ELEMENTS_AT_ONCE = 1 << 22  # a probe of a graph is as large as the model's act
 
 def isolated(probe: Callable[..., _T], *arguments: Any) -> _T:
     """On a thread of its own, a probe is free of the caller's autocast, modes, hooks and profilers."""
+
+    def run() -> _T:
+        # The caller may be autograd's own thread, recomputing a checkpoint. A backward that needed it would never end.
+        with torch.autograd.set_multithreading_enabled(False):
+            return probe(*arguments)
+
     with _probing, warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
         warnings.simplefilter("ignore")
-        return thread.submit(probe, *arguments).result()
+        return thread.submit(run).result()
 
 
 def agree(found: Any, wanted: Tensor, tolerance: float = 1e-5) -> bool:

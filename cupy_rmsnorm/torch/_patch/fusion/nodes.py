@@ -139,5 +139,6 @@ def is_written(node: Node, ignored: Collection[Node]) -> bool:
 def place_of(node: Node) -> tuple[str, str]:
     """The path and the class of the module in whose forward it is, below the one that was captured."""
     path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
-    names = [word for word in re.findall(r"\w+", path)[2:] if word not in ("_modules", "getattr")]
+    words = re.findall(r"\w+", re.sub(r"L\['\w+'\](\[\d+\])*", "", path))
+    names = [word for word in words if word not in ("_modules", "getattr")]
     return ".".join(names), getattr(kind, "__name__", kind)
