@@ -3,6 +3,7 @@
 import ast
 import copy
 import enum
+import importlib
 import inspect
 import json
 import re
@@ -52,7 +53,8 @@ def jax_signatures():
 
 def test_the_public_names_and_signatures_are_pinned():
     """A release may add lines to the file, and arguments with defaults to a line. Nothing else may change."""
-    operators = ("norm", "norm_backward", "run")
+    importlib.import_module("cupy_rmsnorm.torch.te")  # it registers the last operator
+    operators = ("norm", "norm_backward", "run", "block")
     schemas = [str(getattr(torch.ops.cupy_rmsnorm, name).default._schema) for name in operators]
     found = [*public_signatures(), *public_signatures(ours), *jax_signatures(), *schemas]
     assert found == (DATA / "public_api.txt").read_text("utf-8").splitlines()
@@ -128,6 +130,8 @@ def test_the_demo():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_example_runs_and_every_link_resolves(page, fp8_device):
     text, scope = page.read_text("utf-8"), {}
+    if "fuse=True)" in text and torch.__version__ < "2.7":
+        pytest.skip("fusing needs torch 2.7")
     for example in re.findall(r"(?s)```python\n(.*?)```", text):
         if fp8_device == "cpu":
             example = example.replace("import cupy as cp", "import numpy as cp").replace('"cuda"', '"cpu"')

@@ -213,6 +213,19 @@ def test_a_users_own_code_is_fused_only_where_that_changes_nothing(kernel_device
     assert torch.equal(torch.random.get_rng_state(), state)
 
 
+def test_a_write_that_nothing_in_the_block_reads_stays(kernel_device):
+    def body(m, x, cos, sin):
+        torch.add(cos, sin, out=m.kept)
+        return m.norm(x)
+
+    fused, stock, _ = pair(body, kernel_device)
+    for model in (fused, stock):
+        for layer in model.layers:
+            layer.kept = torch.zeros(6, 1, 16, device=kernel_device, dtype=BF16)
+        run(model)
+    assert torch.equal(fused.layers[1].kept, stock.layers[1].kept) and stock.layers[1].kept.any()
+
+
 def test_the_probe_sees_a_wrong_gradient(kernel_device, monkeypatch):
     backward = calls._GatedActivation.backward
     monkeypatch.setattr(calls._GatedActivation, "backward", lambda *a: (None, *reversed(backward(*a)[1:])))

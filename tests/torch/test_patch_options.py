@@ -106,7 +106,7 @@ def test_a_layer_norm_returns_float32_under_cudas_autocast(kernel_device, dtype)
 
 
 def test_a_pipeline_and_bad_arguments():
-    parts = {name: nn.Sequential(nn.RMSNorm(8)) for name in ("transformer", "vae")}
+    parts = {name: nn.Sequential(nn.RMSNorm(8, 1e-6)) for name in ("transformer", "vae")}
     pipeline = types.SimpleNamespace(components=parts | {"scheduler": object(), "absent": None})
     report = ours.patch(pipeline, exclude="vae")
     assert ([e.name for e in report.patched], [e.name for e in report.left]) == (["transformer.0"], ["vae.0"])

@@ -1,7 +1,6 @@
 """LayerNormLinear and LayerNormMLP, with Transformer Engine's arguments in its order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from ._parameters import Init
 from ._recipes import refuse
 
 _NORM = ("layer_norm_weight", "layer_norm_bias")
+_MLP_ROLES = {name: name for name in (*_NORM, "fc1_weight", "fc1_bias", "fc2_weight", "fc2_bias")}
 
 
 def _configure(
@@ -49,7 +49,7 @@ class LayerNormMLP(Base):
     """
 
     __module__ = "cupy_rmsnorm.torch"
-    _roles = MappingProxyType({name: name for name in (*_NORM, "fc1_weight", "fc1_bias", "fc2_weight", "fc2_bias")})
+    _roles = _MLP_ROLES
     fc1_weight: Any
     fc2_weight: Any
     fc2_bias: Any

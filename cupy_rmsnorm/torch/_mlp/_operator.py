@@ -50,7 +50,7 @@ def _block(tensors: Sequence[Tensor], text: str, counts_tokens: bool = False) ->
     return Block(norm, activation, precision, *flags), named
 
 
-@torch.library.custom_op("cupy_rmsnorm::block", mutates_args=())
+@torch.library.custom_op("cupy_rmsnorm::block", mutates_args=(), schema="(Tensor[] tensors, str settings) -> Tensor[]")
 def block(tensors: Sequence[Tensor], settings: str) -> list[Tensor]:
     """The output, then the norm's if it is returned, then fc1's if it is kept."""
     found, named = _block(tensors, settings)
@@ -68,7 +68,11 @@ def _block_blanks(tensors: Sequence[Tensor], settings: str) -> list[Tensor]:
     return [x.new_empty(shape, dtype=getattr(torch, norm.out_dtype)) for shape in shapes]
 
 
-@torch.library.custom_op("cupy_rmsnorm::block_backward", mutates_args=())
+@torch.library.custom_op(
+    "cupy_rmsnorm::block_backward",
+    mutates_args=(),
+    schema="(Tensor[] gradients, Tensor[] tensors, str settings, str needs) -> Tensor[]",
+)
 def block_backward(gradients: Sequence[Tensor], tensors: Sequence[Tensor], settings: str, needs: str) -> list[Tensor]:
     """`tensors` are forward's, and then fc1's output if it was kept. `needs` names those whose gradients it returns."""
     found, named = _block(tensors, settings, counts_tokens="fc1_weight" in needs or "fc2_weight" in needs)

@@ -126,9 +126,12 @@ class Float8BlockScaling(Recipe):
         return Scaling("block", self.fp8_format is Format.HYBRID, not self.use_f32_scales, (False, False, False))
 
 
+_DEFAULT = Float8CurrentScaling()
+
+
 def checked_recipe(name: str, recipe: Any) -> Recipe:
     if recipe is None or isinstance(recipe, Recipe):
-        return recipe or Float8CurrentScaling()
+        return _DEFAULT if recipe is None else recipe
     raise NotImplementedError(
         f"{name} is a {type(recipe).__name__}; it must be cupy_rmsnorm.torch.te's DelayedScaling, Float8CurrentScaling "
         "or Float8BlockScaling. MXFP8 and NVFP4 need Blackwell's GEMMs, and are not implemented"

@@ -32,6 +32,8 @@ def patch(
     """
     flags = {"layer_norms": layer_norms, "exact": exact, "fuse": fuse}
     layer_norms, exact, fuse = (one_of(name, value, (False, True)) for name, value in flags.items())
+    if fuse and torch.__version__ < "2.7":
+        raise RuntimeError(f"fuse is True, which needs torch 2.7; this is {torch.__version__}")
     settings, roots = Settings(bool(memory_efficient), layer_norms or fuse, exact), _roots(model)
     excluded = _excluded(roots, [exclude] if isinstance(exclude, str) else list(exclude))
     unpatch(model)

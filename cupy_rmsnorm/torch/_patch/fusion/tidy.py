@@ -25,7 +25,8 @@ def tidy(graph: Graph) -> None:
         elif name_of(node) == "type_as" and is_cast(node):
             node.target, node.args, node.kwargs = "to", (node.args[0], value(node).dtype), {}
     for node in reversed(graph.nodes):
-        if (_asks_for_size(node) or name_of(node) in ("getattr", "add", "mul")) and not node.users:
+        is_about_sizes = name_of(node) in ("add", "mul") and not isinstance(example(node), torch.Tensor)
+        if (_asks_for_size(node) or name_of(node) == "getattr" or is_about_sizes) and not node.users:
             graph.erase_node(node)
 
 
