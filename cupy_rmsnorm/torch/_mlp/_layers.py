@@ -49,7 +49,7 @@ class LayerNormMLP(Base):
     """
 
     __module__ = "cupy_rmsnorm.torch"
-    _roles = _MLP_ROLES
+    _roles = _MLP_ROLES  # for older pickles
     fc1_weight: Any
     fc2_weight: Any
     fc2_bias: Any
@@ -84,7 +84,7 @@ class LayerNormMLP(Base):
             delay_wgrad_compute=delay_wgrad_compute, checkpoint=checkpoint, rng_tracker_name=rng_tracker_name,
             fsdp_group=fsdp_group,
         )
-        self.hidden_size = hidden_size
+        self.hidden_size, self._roles = hidden_size, _MLP_ROLES
         self.size_per_partition = inner = _share("ffn_hidden_size", ffn_hidden_size, self.tp_size)
         wide = inner * (1 + Activation.named(activation, activation_params).gated)
         shapes |= {"fc1_weight": (wide, hidden_size), "fc1_bias": (wide,) * bias}
