@@ -306,8 +306,45 @@ def test_the_blocks_compile_and_export(fp8_device, kind, fp8):
     close(torch.compile(entering, fullgraph=True, backend="aot_eager")(x), entering(x), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("recipe", [te.Float8CurrentScaling, te.DelayedScaling])
+@pytest.mark.parametrize("way", [*itertools.product(("outside", "inside"), (False, True))], ids=str)
+def test_an_eager_checkpoint_recomputes_a_compiled_block_in_fp8(fp8_device, recipe, way):
+    (plain, x), (where, is_reentrant) = build(fp8_device, 64, 96, 0.1, params_dtype=BF16), way
+    again, contexts = copy.deepcopy(plain), [te.autocast(recipe=recipe()), te.autocast(False)]
+    torch.compiler.reset()
+    compiled, saving = torch.compile(again, backend="aot_eager"), functools.partial(checkpoint, use_reentrant=way[1])
+
+    def train(block, call):
+        for y in [call(context) for context in contexts]:
+            y.sum().backward()
+        return [parameter.grad for parameter in block.parameters()]
+
+    def checkpointed(context):
+        return saving(context(compiled.forward), x) if where == "inside" else context(saving)(compiled, x)
+
+    if (recipe, where, is_reentrant) == (te.Float8CurrentScaling, "outside", True):
+        with pytest.raises(RuntimeError, match="enter the FP8 context inside the checkpoint"):
+            train(again, checkpointed)
+    else:
+        close(train(again, checkpointed), train(plain, lambda context: context(plain)(x)), rtol=0, atol=0)
+
+
+def test_a_compiled_recomputation_on_new_weight_tensors_is_refused(fp8_device):
+    """FSDP1 makes them anew for backward, so nothing tells which forward this one repeats."""
+    block, x = build(fp8_device, 64, 96, 0.1, params_dtype=BF16)
+    torch.compiler.reset()
+    compiled = torch.compile(block, backend="aot_eager")
+    with te.autocast():
+        y = checkpoint(compiled, x, use_reentrant=False)
+    block.layer_norm_weight = copy.deepcopy(block.layer_norm_weight)
+    with pytest.raises(RuntimeError, match="enter the FP8 context inside the checkpoint"):
+        y.sum().backward()
+
+
 def test_delayed_scaling_breaks_the_graph_and_keeps_its_results(fp8_device):
     (block, x), recipe = build(fp8_device, 64, 96, 0.1, params_dtype=BF16), te.DelayedScaling()
     compiled = torch.compile(copy.deepcopy(block), backend="aot_eager")
     for _ in range(2):
         close(step(compiled, x, recipe), step(block, x, recipe), rtol=0, atol=0)
+    if torch.__version__ >= "2.7":  # the trained block still exports
+        close(torch.export.export(block, (x,)).module()(x), block(x), rtol=0, atol=0)

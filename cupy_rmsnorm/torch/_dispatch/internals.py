@@ -83,6 +83,11 @@ def may_be_exporting() -> bool:
     return bool(getattr(torch.compiler, "_is_exporting_flag", True))
 
 
+@constant_under_dynamo
+def is_exporting() -> bool:
+    return bool(getattr(torch.compiler, "_is_exporting_flag", False))
+
+
 # ---- Tensors and modules.
 
 

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from ..._spec.options import checked_options
 from ..._spec.overlap import check_storage
 from .._dispatch.activation import Activation
-from .._dispatch.internals import is_plain
+from .._dispatch.internals import is_exporting, is_plain
 from .._dispatch.norm import specialised
 from . import _operator
 from ._context import Context, state
@@ -81,9 +81,9 @@ class Base(WithParameters):
 
     def _fits_the_operator(self) -> bool:
         """The operator keeps no state and has no collectives. Otherwise Dynamo breaks its graph here."""
-        has_state = (
-            self.fuse_wgrad_accumulation or self.delay_wgrad_compute or "delayed" in (state.context.scaling or "")
-        )
+        # Once it has taken a step with delayed scaling, any call may be a checkpoint's recomputation of one.
+        is_delayed = "delayed" in (state.context.scaling or "") or (self._amaxes is not None and not is_exporting())
+        has_state = self.fuse_wgrad_accumulation or self.delay_wgrad_compute or is_delayed
         return not (has_state or self._stores_fp8 or self._is_parallel or self.fsdp_group is not None)
 
     def _by_operator(self, inp: Tensor) -> tuple[Tensor, Any, Any]:

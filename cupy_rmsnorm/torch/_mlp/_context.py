@@ -6,10 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._dispatch import internals
-from ._recipes import Recipe, checked_recipe, refuse
+from ._recipes import Recipe, Scaling, checked_recipe, refuse
 
 
 class Context(NamedTuple):
@@ -97,7 +99,7 @@ def fp8_model_init(
 
 class Step(NamedTuple):
     context: Context
-    scales: Any = None  # of delayed scaling
+    scales: Any = None  # delayed scaling's; or for the operator, the set of scalings that it ran with
 
 
 class Fp8History:
@@ -121,3 +123,35 @@ class Fp8History:
             alike = [each for each in later * is_reentrant + [found] if each.context.scaling == context.scaling]
             found = alike[0] if alike else Step(context, advance(context))
         return found, True
+
+
+_operators_histories = WeakTensorKeyDictionary()  # by the norm's weight: blocks that are built alike share one graph
+_operators_scalings: set[Scaling | None] = set()
+
+
+def scaling_to_run(weight: Tensor, traced: Scaling | None) -> Scaling | None:
+    """The operator's scaling. Compiled code reads the context as it stands, and a checkpoint recomputes outside it."""
+    running, context = internals.backward_pass(), state.context
+    _operators_scalings.add(traced)
+    if weight not in _operators_histories:
+        is_recomputation = running not in (None, context.entered_in) and internals.is_in_function_forward()
+        if is_recomputation and traced is None and len(_operators_scalings) > 1:
+            raise RuntimeError(_LOST_CONTEXT.format(why="its weights are not the tensors that its forward had"))
+        _operators_histories[weight] = Fp8History()
+    (_, scalings), is_recomputation = _operators_histories[weight].step(lambda _: {traced})
+    if not is_recomputation:
+        scalings.add(traced)
+    if traced in scalings:
+        return traced
+    # Any other checkpoint keeps the backward of the first run, and takes only tensors from this one.
+    if internals.running_node()[1]:
+        raise RuntimeError(_LOST_CONTEXT.format(why="the checkpoint is reentrant"))
+    if len(scalings) > 1:
+        raise RuntimeError(_LOST_CONTEXT.format(why="its forward ran with several recipes"))
+    return next(iter(scalings))  # type: ignore[no-any-return]
+
+
+_LOST_CONTEXT = (
+    "a checkpoint recomputes a compiled block outside the FP8 context of its forward, and {why}; "
+    "enter the FP8 context inside the checkpoint"
+)

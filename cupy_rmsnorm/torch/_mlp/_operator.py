@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._spec.options import checked_options, from_text
 from .._dispatch.activation import Activation
 from .._dispatch.internals import constant_under_dynamo
+from ._context import scaling_to_run
 from ._function import Block, backward, forward
 from ._precision import precision_for
 from ._recipes import Scaling
@@ -36,9 +37,13 @@ def _read(text: str) -> Any:
     return settings["names"].split(), from_text(settings["norm"]), activation, scaling, settings["flags"]
 
 
-def _block(tensors: Sequence[Tensor], text: str, counts_tokens: bool = False) -> tuple[Block, dict[str, Tensor]]:
+def _block(tensors: Sequence[Tensor], text: str, needs: str | None = None) -> tuple[Block, dict[str, Tensor]]:
+    """`needs` is None in forward."""
     names, norm, activation, scaling, flags = _read(text)
     named = dict(zip([*names, "hidden"], tensors, strict=False))
+    if needs is None:
+        scaling = scaling_to_run(named["layer_norm_weight"], scaling)
+    counts_tokens = needs and ("fc1_weight" in needs or "fc2_weight" in needs)
     sizes = {
         f"the size of {name}'s axis {axis}": named[name].shape[axis]
         for name in names
@@ -75,7 +80,7 @@ def _block_blanks(tensors: Sequence[Tensor], settings: str) -> list[Tensor]:
 )
 def block_backward(gradients: Sequence[Tensor], tensors: Sequence[Tensor], settings: str, needs: str) -> list[Tensor]:
     """`tensors` are forward's, and then fc1's output if it was kept. `needs` names those whose gradients it returns."""
-    found, named = _block(tensors, settings, counts_tokens="fc1_weight" in needs or "fc2_weight" in needs)
+    found, named = _block(tensors, settings, needs)
     with torch.autocast(tensors[0].device.type, enabled=False):
         results = backward(found, named, needs.split(), gradients[0], gradients[1] if gradients[1:] else None)
     return [results[name].to(named[name].dtype).contiguous() for name in needs.split()]
