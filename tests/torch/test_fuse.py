@@ -347,6 +347,27 @@ def test_autocast_lora_generate_and_copies(kernel_device, tmp_path, graphs):
     assert not [name for module in fused.modules() for name in vars(module) if "cupy" in name]
 
 
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_trainer_takes_stocks_steps(kernel_device, tmp_path, compiles):
+    transformers = pytest.importorskip("transformers")
+    stock = uneven(built("Qwen3")[0], kernel_device, torch.float32)
+    fused, data = copy.deepcopy(stock), [{"input_ids": row, "labels": row} for row in torch.randint(3, 96, (2, 8))]
+    report = ours.patch(fused, fuse=True)
+
+    def losses(model, **more):
+        settings = {"max_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "use_cpu": kernel_device == "cpu"}
+        trainer = transformers.Trainer(
+            model, transformers.TrainingArguments(tmp_path, report_to=[], **settings, **more), train_dataset=data
+        )
+        trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history[:3]]
+
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        found, wanted = losses(fused, torch_compile=compiles), losses(stock)
+    assert found == pytest.approx(wanted, rel=2e-3) and wanted[2] < 0.9 * wanted[0]
+    assert {ROTATION, ADD} <= set(fusions(report)) and (SWIGLU in fusions(report)) != compiles  # Inductor keeps that
+
+
 def test_exclude(kernel_device):
     fused, _, report = pair(whole, kernel_device, exclude=["layers.0", "*.nothing"])
     assert [entry.name for entry in report.left if "excluded" in entry.note] == ["layers.0.norm", "layers.0.head_norm"]
