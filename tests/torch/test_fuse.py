@@ -160,6 +160,17 @@ def learned_tables(m, x, cos, sin):
     return (q * (cos * m.b.bias[:16]) + turned(q) * sin).flatten(2)
 
 
+def nudged(m, x, cos, sin):
+    """The probe's values are too large to show it."""
+    q = heads(m, x)
+    return (q * cos + 1e-6 + turned(q) * sin).flatten(2)
+
+
+def narrowed(m, x, cos, sin):
+    """The probe's values are too near 1 to show it."""
+    return m.norm(x).half().to(x.dtype) * (1 + m.a(x))
+
+
 def read_twice(m, x, cos, sin):
     y = m.norm(x)
     return F.silu(y) + m.a(y)
@@ -195,6 +206,8 @@ BODIES = {
     lambda m, x, *_: m.head_norm((x + m.a(x)).unflatten(-1, (2, 16))).flatten(2): ({ADD: 1}, None),
     turned_backwards: ({}, "other values"),
     learned_tables: ({}, "needs a gradient"),
+    nudged: ({}, "alone reads it"),
+    narrowed: ({}, "float16's range"),
     read_twice: ({}, "alone reads it"),
     written_between: ({}, "a write in place"),
     partly_without_gradient: ({}, "a change of mode"),

@@ -35,6 +35,8 @@ def rewrite(old: Sequence[Node], outputs: Sequence[Node], build: Callable[[], Se
             new += _between(before, point)
         _check_order(old, new, outputs, point)
         relaid = isolated(_probe, old, new, outputs, results)
+        if {torch.float16, torch.bfloat16} <= {value(node).dtype for node in old if value(node)}:
+            raise Refused("bfloat16 values pass through float16's range, which no probe's values leave")
     except (Refused, IndexError, RuntimeError, TypeError, ValueError) as reason:
         for node in reversed(new):
             graph.erase_node(node)

@@ -61,6 +61,9 @@ def _region_from(start: Node) -> _Region | None:
         tables = [each for each in node.all_input_nodes if each not in inside and value(each)]
         if name_of(node) not in _LINEAR or (tables and not operands(node, "mul")):
             return None
+        # A small constant would hide in the probe's rounding.
+        if name_of(node) in ("add", "sub") and value(node) and not all(each in inside for each in node.args):
+            return None
         inside.append(node)
         uses += [(node, table) for table in tables]
     return None
