@@ -71,7 +71,8 @@ def test_more_than_two_to_the_31_rows_or_columns(axis):
 def test_a_hundred_runs_give_the_same_bits(operation, shape):
     x = randn(*shape)
     x[1::2] *= 1000
-    arrays = {"x": x, "weight": randn(shape[1]), **dict.fromkeys(("dy", "residual", "dtotal", "gate"), randn(*shape))}
+    others = ["dy", "residual", "dtotal", *["gate"] * operation.startswith("gate")]
+    arrays = {"x": x, "weight": randn(shape[1]), **dict.fromkeys(others, randn(*shape))}
     first = run(cupy_rmsnorm, operation, arrays)
     for _ in range(100):
         assert all(torch.equal(result, first[name]) for name, result in run(cupy_rmsnorm, operation, arrays).items())
