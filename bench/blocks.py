@@ -3,7 +3,6 @@
 import functools
 import importlib
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,10 +11,10 @@ from torch import Tensor
 
 from .model import with_uneven_norms
 from .section import Bar, Rows, Section, Table
-from .timing import busy_microseconds, device_turns, host_turns
+from .timing import besides_compiling, busy_microseconds, device_turns, host_turns
 from .variants import BOTH, COMPILED, FUSED, LIGER, NAMES, PATCH, STOCK, Variant, has_liger, variant
 
-TRAINING, INFERENCE = "training", "inference"
+TRAINING, INFERENCE, FIRST = "training", "inference", "first step, s"
 
 
 class Block(NamedTuple):
@@ -95,12 +94,12 @@ def _step(each: Variant, arguments: dict[str, Any], mode: str) -> list[Tensor]:
 
 
 def checked_variants(block: Block) -> tuple[dict[str, Variant], dict[str, float]]:
-    """Each variant, and the seconds of its first training step, with the kernels that it compiles."""
+    """Each variant, and the seconds of its first training step, less those that our kernels took to compile."""
     stock, variants, seconds = with_uneven_norms(block.model).bfloat16(), {}, {}
     wanted = _step(Variant(stock), block.arguments, TRAINING)
     for name in (name for name in NAMES if name != LIGER or (block.decoding and has_liger())):
-        variants[name], start = variant(name, stock, lambda model: [_block_of(model)]), time.perf_counter()
-        found, seconds[name] = _step(variants[name], block.arguments, TRAINING), time.perf_counter() - start
+        variants[name] = variant(name, stock, lambda model: [_block_of(model)])
+        found, seconds[name] = besides_compiling(functools.partial(_step, variants[name], block.arguments, TRAINING))
         for part in (slice(2), slice(2, None)):
             a, b = (torch.cat([each.flatten().float() for each in results[part]]) for results in (found, wanted))
             assert (a - b).norm() < 0.03 * b.norm(), f"{name} computes something else"
@@ -113,7 +112,7 @@ def _measure(make: Callable[[], Block]) -> dict[str, Any]:
     with torch.device("cuda"):
         block = make()
     variants, first_step = checked_variants(block)
-    row: dict[str, Any] = {"first step, s": first_step}
+    row: dict[str, Any] = {FIRST: first_step}
 
     def steps(arguments: dict[str, Any], mode: str) -> dict[str, Callable[[], object]]:
         return {name: functools.partial(_step, each, arguments, mode) for name, each in variants.items()}
@@ -138,6 +137,7 @@ def _bars(rows: Rows) -> Iterator[Bar]:
             speed = row[mode][STOCK]["all"] / row[mode][FUSED]["all"]
             yield Bar(f"{name}, {mode}, speed of {FUSED} over stock", speed, _SPEEDS[name], at_least=True)
         yield Bar(f"{name}, host time of {FUSED} over patch's", row["host, over patch"], 1.0)
+        yield Bar(f"{name}, seconds that {FUSED} adds to the first step", row[FIRST][FUSED] - row[FIRST][STOCK], 5)
         glue = times[BOTH]["glue"] / times[COMPILED]["glue"]
         yield Bar(f"{name}, compiled, glue over stock's", glue, 1.0 if "Llama" in name else 0.9)
         if "decoding" in row:
@@ -152,7 +152,7 @@ def _table(rows: Rows) -> Table:
         for mode in (mode for mode in (TRAINING, INFERENCE) if mode in row):
             cells = {name: f"{each['all']:.0f} ({each['glue']:.0f})" for name, each in row[mode].items()}
             yield [f"{row['name']}, {mode}", *(cells.get(name, "") for name in NAMES)]
-        for what in (what for what in ("decoding", "first step, s") if what in row):
+        for what in (what for what in ("decoding", FIRST) if what in row):
             yield [f"{row['name']}, {what}", *(f"{row[what][name]:.1f}" if name in row[what] else "" for name in NAMES)]
 
 

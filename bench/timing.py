@@ -10,10 +10,11 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 
-from cupy_rmsnorm._runtime import devices
+from cupy_rmsnorm._runtime import devices, gpu
 
 ROTATED_BYTES, MOST_SETS = 256 << 20, 32
 # Enough calls in a graph that the gap between its replays does not count.
@@ -118,6 +119,21 @@ def host_turns(calls: dict[str, Callable[[], object]], repeats: int, turns: int)
 
 def host_microseconds(calls: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
     return {name: min(times) for name, times in host_turns(calls, repeats, TURNS).items()}
+
+
+def besides_compiling(call: Callable[[], Any]) -> tuple[Any, float]:
+    """Its result, and its seconds without those in which one of our kernels was compiled or loaded."""
+    compile_kernel, spent = gpu.raw_kernel, []
+
+    def timed(*arguments: Any) -> Any:
+        start = time.perf_counter()
+        kernel = compile_kernel(*arguments)
+        spent.append(time.perf_counter() - start)
+        return kernel
+
+    with mock.patch.object(gpu, "raw_kernel", timed):
+        start = time.perf_counter()
+        return call(), time.perf_counter() - start - sum(spent)
 
 
 @contextlib.contextmanager

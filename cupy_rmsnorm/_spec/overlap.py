@@ -66,10 +66,9 @@ class OverlapCheck:
 
 def check_storage(label: str, tensor: Any) -> None:
     """FSDP and offloading free a torch tensor's storage by resizing it, which leaves every view of it behind."""
-    end = (
-        tensor.storage_offset() * tensor.itemsize + extent(Spec(tensor.shape, tensor.stride(), ""), tensor.itemsize)[1]
-    )
-    if tensor.numel() and tensor.untyped_storage().nbytes() < end:
+    count, size = tensor.numel(), tensor.itemsize
+    reach = count * size if tensor.is_contiguous() else extent(Spec(tensor.shape, tensor.stride(), ""), size)[1]
+    if count and tensor.untyped_storage().nbytes() < tensor.storage_offset() * size + reach:
         raise ValueError(f"{label} has no memory; its storage has been freed")
 
 

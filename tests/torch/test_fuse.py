@@ -240,8 +240,8 @@ def test_a_write_that_nothing_in_the_block_reads_stays(kernel_device):
 
 
 def test_the_probe_sees_a_wrong_gradient(kernel_device, monkeypatch):
-    backward = calls._GatedActivation.backward
-    monkeypatch.setattr(calls._GatedActivation, "backward", lambda *a: (None, *reversed(backward(*a)[1:])))
+    backward = calls.Activation.backward
+    monkeypatch.setattr(calls.Activation, "backward", lambda *a: backward(*a)[::-1])
     fused, stock, report = pair(whole, kernel_device)
     assert_as_stock(fused, stock, run)
     assert SWIGLU not in fusions(report) and "other gradients" in str(report)

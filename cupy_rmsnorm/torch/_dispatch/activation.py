@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._plan.layout import ALIGNMENT
 from ..._plan.sizes import ceil_div
 from ..._spec.dtypes import accumulator, dtype_name
-from .elementwise import THREADS, WARPS, aligned, launch, shown_to_tracers
+from .elementwise import THREADS, WARPS, aligned, aligned_rows, launch, shown_to_tracers
 from .kernels import has_kernels
 
 # Each activation's curve, and whether the second half of fc1's output multiplies it.
@@ -41,7 +41,7 @@ class Activation(NamedTuple):
         return cls(*ACTIVATIONS[name], *settings)
 
     def forward(self, *hidden: Tensor) -> Tensor:
-        """`hidden` is fc1's output, with two axes, or its two halves apart."""
+        """`hidden` is fc1's output, or its two halves apart."""
         return _activation(hidden, None, None, *self)[0] if has_kernels(hidden[0]) else self.formula(*hidden)
 
     def quantized(self, hidden: Tensor, scale: Tensor) -> list[Tensor]:
@@ -84,12 +84,21 @@ def _blocks(rows: int, cols: int, itemsize: int) -> tuple[Any, int]:
 
 
 def _blanks(hidden: Sequence[Tensor], doutput: Any, scale: Any, curve: str, gated: bool, *_: Any) -> list[Tensor]:
-    rows, cols = hidden[0].shape
-    shapes = [(rows, cols // 2 if gated and len(hidden) == 1 else cols)] + [(rows, cols)] * (doutput is not None)
+    first = hidden[0]
+    whole = shape = first.shape
+    if gated and len(hidden) == 1:
+        shape = torch.Size((*whole[:-1], whole[-1] // 2))
     if scale is not None:
-        warps = _blocks(*shapes[0], hidden[0].itemsize)[0] * WARPS
-        return [scale.new_empty(shapes[0], dtype=torch.float8_e4m3fn), scale.new_empty(warps)]
-    return [hidden[0].new_empty(shape) for shape in shapes]
+        warps = _blocks(shape[0], shape[1], first.itemsize)[0] * WARPS
+        return [scale.new_empty(shape, dtype=torch.float8_e4m3fn), scale.new_empty(warps)]
+    return [first.new_empty(shape)] if doutput is None else [first.new_empty(shape), first.new_empty(whole)]
+
+
+def _kernel(dtype: torch.dtype, direction: str, cols: int, elements: int, quantizes: bool, *settings: Any) -> Any:
+    activation, name = Activation(*settings), dtype_name(dtype)
+    constants = {"kCols": cols, "kElements": elements, "kCurve": f"Curve::k{activation.curve.title()}"}
+    constants |= {"kGated": activation.gated, "kStepwise": activation.stepwise, "kQuantizes": quantizes}
+    return f"activation_{direction}", {"Format": name, "Acc": accumulator(name)}, constants
 
 
 @shown_to_tracers(
@@ -98,33 +107,21 @@ def _blanks(hidden: Sequence[Tensor], doutput: Any, scale: Any, curve: str, gate
     _blanks,
 )
 def _activation(hidden: Sequence[Tensor], doutput: Tensor | None, scale: Tensor | None, *settings: Any) -> list[Tensor]:
-    activation, results = Activation(*settings), _blanks(hidden, doutput, scale, *settings)
-    a, b = activation.halves([aligned(each, may_have_gaps=True) for each in hidden])
-    output, da, db = results[0], None, None
-    if doutput is not None:
-        output, da, db = (None, *results) if len(hidden) == 2 else (output, *activation.halves(results[1:]))  # type: ignore[assignment]
-
-    (rows, cols), wide = a.shape, accumulator(dtype_name(a.dtype))
-    blocks, elements = _blocks(rows, cols, a.itemsize)
-    constants = {"kCols": cols, "kElements": elements, "kCurve": f"Curve::k{activation.curve.title()}"}
-    constants |= {"kGated": activation.gated, "kStepwise": activation.stepwise, "kQuantizes": scale is not None}
-    pitches = [0 if each is None else each.stride(0) * a.itemsize for each in (a, b, da)]
-    reals = activation.alpha, activation.limit, activation.linear_offset
-    launch(
-        "activation_forward" if doutput is None else "activation_backward",
-        {"Format": dtype_name(a.dtype), "Acc": wide},
-        constants,
-        blocks,
-        [
-            a,
-            b,
-            output,
-            None if doutput is None else aligned(doutput),
-            da,
-            db,
-            scale,
-            None if scale is None else results[1],
-        ],
-        struct.pack(f"=4q3{'d' if wide == 'float64' else 'f'}", rows, *pitches, *reals),
-    )
+    results, (a, a_pitch) = _blanks(hidden, doutput, scale, *settings), aligned_rows(hidden[0])
+    b, b_pitch = aligned_rows(hidden[1]) if len(hidden) == 2 else (a, a_pitch)
+    size, cols = a.itemsize, results[0].shape[-1]
+    rows, width = results[0].numel() // max(cols, 1), a.shape[-1] * size
+    half = width - cols * size  # where b starts in a row that holds both
+    first, second = results[0].data_ptr(), results[-1].data_ptr()
+    at = [a.data_ptr(), b.data_ptr() + half]
+    if doutput is None:
+        at += first, 0, 0, 0, *((0, 0) if scale is None else (scale.data_ptr(), second))
+    else:
+        doutput = aligned(doutput)
+        output, da = (0, first) if len(hidden) == 2 else (first, second)
+        at += output, doutput.data_ptr(), da, second + half, 0, 0
+    blocks, elements = _blocks(rows, cols, size)
+    rest = struct.pack("=4q3d" if size == 8 else "=4q3f", rows, a_pitch, b_pitch, width, *settings[2:5])
+    direction = "forward" if doutput is None else "backward"
+    launch(_kernel, (direction, cols, elements, scale is not None, *settings), a, blocks, at, rest)
     return results

@@ -1,60 +1,93 @@
 """Training on plain tensors, where host time matters: one guard, the allocations and the launch, each way."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
+from ..._spec.options import from_text
 from .autograd import Tape
 from .internals import direct_apply, guards_suffice, is_plain, is_watched
 from .kernels import Run, kernel_call, picker, prepared, remember
+from .operators import dispatch
 from .request import Request, present
 
 
 def recorded_call(request: Request) -> Run:
     """A forward call that autograd records."""
-    call = _RecordedCall(request)
+    call = _RecordedCall(request, kernel_call)
     if not request.options.memory_efficient:
         return functools.partial(_apply, call)
     return lambda *tensors: _apply(call, *tensors)[:-1]
 
 
+def norm_beside_residual(options: str, adds: bool, forks: bool, **tensors: Tensor) -> Sequence[Tensor]:
+    """A norm that spares backward a pass over the residual stream.
+
+    With `adds`, the shift is that stream, and its gradient is y's own. With `forks`, x is returned after y, and the
+    gradient that arrives there is added to dx inside the kernel.
+    """
+    given, key = tensors.values(), (options, adds, forks, *tensors)
+    for guard, run in prepared.get(key, ()) if guards_suffice() else ():
+        if guard(*given):
+            return run(*given)  # type: ignore[no-any-return]
+    request = Request(from_text(options), tensors, ("y",))
+    if is_watched() or not all(map(is_plain, given)):
+        return CupyNorm.apply(_RecordedCall(request, _operator_call, adds, forks), *given)  # type: ignore[no-any-return]
+    return remember(key, request, functools.partial(_apply, _RecordedCall(request, kernel_call, adds, forks)))(*given)
+
+
+def _operator_call(request: Request) -> Run:
+    options, names, results = request.options, tuple(request.tensors), request.results
+    return lambda *given: tuple(dispatch(Request(options, dict(zip(names, given, strict=True)), results)).values())
+
+
 class _RecordedCall:
-    def __init__(self, request: Request) -> None:
+    def __init__(
+        self, request: Request, prepare: Callable[[Request], Run], adds: bool = False, forks: bool = False
+    ) -> None:
         options, tensors, results = request
-        self.tape = tape = Tape.of(options, tensors)
-        self.launch = kernel_call(request._replace(results=tape.outputs))
+        self.inputs = tuple(tensors)
+        self.tape = tape = Tape.of(options, {name: t for name, t in tensors.items() if not (adds and name == "shift")})
+        self.launch = prepare(request._replace(results=tape.outputs))
         # Backward then multiplies by rstd, so a second derivative must flow through it.
-        self.returned_names = (*results, "rstd") if options.memory_efficient else results
-        self.returned = picker(tape.outputs, self.returned_names)
+        results = (*results, "rstd") if options.memory_efficient else results
+        self.returned_names = (*results, *["total"] * forks)
+        self.returned = picker([*tensors, *tape.outputs], (*results, *["x"] * forks))
         self.saved = picker([*tensors, *tape.outputs], [*tape.saved.values()])
         self.has_several = len(self.returned_names) > 1
 
     def slow_backward(self, saved: Sequence[Tensor], gradients: Sequence[Any], key: Any) -> Any:
         """Also prepares the kernels for the next call like this one, if they can serve it directly."""
-        tape, needs = self.tape, key[1][1:]
+        tape, is_needed = self.tape, dict(zip(self.inputs, key[1][1:], strict=True))
+        needs = [is_needed[name] for name in tape.inputs]
+
+        def in_order(dy: Any, by_tape: Sequence[Any]) -> tuple[Any, ...]:
+            found = {"shift": dy} | dict(zip(tape.inputs, by_tape, strict=False))
+            return None, *[found.get(name) if need else None for name, need in is_needed.items()]
+
         incoming = present(self.returned_names, gradients)
         tensors = {f"d{name}": gradient for name, gradient in incoming.items()} | tape.operands(saved)
         is_direct = not (is_watched() or is_grad_enabled()) and all(map(is_plain, tensors.values()))
-        if not is_direct or "y" not in incoming or "rstd" in incoming:
-            return None, *tape.backward(saved, incoming, needs)
+        if not (is_direct and any(needs)) or "y" not in incoming or "rstd" in incoming:
+            return in_order(gradients[0], tape.backward(saved, incoming, needs) if any(needs) else ())
         request = tape.request(tensors, needs)
-        run, placed = kernel_call(request), picker([None, *request.results], [None, *tape.gradient_names(needs)])
-        remember(key, request, run, placed)
-        return placed((None, *run(*tensors.values())))
+        placed = picker([None, "dy", *request.results], in_order("dy", tape.gradient_names(needs)))
+        run = remember(key, request, kernel_call(request), placed)
+        return placed((None, gradients[0], *run(*tensors.values())))
 
 
 class CupyNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _RecordedCall, *tensors: Tensor) -> Any:
-        found = call.launch(*tensors)
-        ctx.to_save = call.saved(tensors + found)  # setting it is all that save_for_backward does
+        tensors += call.launch(*tensors)
+        ctx.to_save = call.saved(tensors)  # setting it is all that save_for_backward does
         ctx.call = call
         if call.has_several:
             ctx.set_materialize_grads(False)
-        return call.returned(found)
+        return call.returned(tensors)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
@@ -68,7 +101,7 @@ class CupyNorm(torch.autograd.Function):
         if guards_suffice() and not is_grad_enabled():
             for guard, run, placed in prepared.get(key, ()):
                 if guard(*tensors):
-                    return placed((None, *run(*tensors)))
+                    return placed((None, gradients[0], *run(*tensors)))
         return call.slow_backward(saved, gradients, key)
 
 

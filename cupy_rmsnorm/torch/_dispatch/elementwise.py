@@ -1,6 +1,6 @@
 """Launching the kernels in kernels_cu/mlp, which need no plan, and showing them to tracers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from .internals import is_watched, stream_function
 
 _Kernel = Callable[..., list[Tensor]]
 THREADS, WARPS = 256, 8  # of a block, as in the kernels
+Describe = Callable[..., tuple[str, dict[str, str], dict[str, Any]]]  # gives a kernel's name, types and constants
+_kernels = devices.Cache()
 
 
 def shown_to_tracers(arguments: str, blanks: Callable[..., list[Tensor]]) -> Callable[[_Kernel], _Kernel]:
@@ -28,18 +30,33 @@ def shown_to_tracers(arguments: str, blanks: Callable[..., list[Tensor]]) -> Cal
     return decorate
 
 
-def aligned(matrix: Tensor, may_have_gaps: bool = False) -> Tensor:
+def aligned(tensor: Tensor) -> Tensor:
     """Weights may lie anywhere in a flat buffer, and saved tensors may come back from a hook in any layout."""
-    has_aligned_rows = may_have_gaps and matrix.stride(1) == 1 and matrix.stride(0) * matrix.itemsize % ALIGNMENT == 0
-    is_usable = (matrix.is_contiguous() or has_aligned_rows) and matrix.data_ptr() % ALIGNMENT == 0
-    return matrix if is_usable and not matrix.is_neg() else matrix.clone(memory_format=torch.contiguous_format)
+    is_usable = tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0 and not tensor.is_neg()
+    return tensor if is_usable else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def launch(
-    kernel: str, types: dict[str, str], constants: dict[str, Any], blocks: int, tensors: Sequence[Any], arguments: bytes
-) -> None:
+def aligned_rows(tensor: Tensor) -> tuple[Tensor, int]:
+    """As `aligned`, but there may be gaps between the rows. The number is of the bytes from one to the next."""
+    if not tensor.is_contiguous():
+        tensor = tensor.reshape(-1, tensor.shape[-1])
+        pitch = tensor.stride(0) * tensor.itemsize
+        if tensor.stride(1) == 1 and (pitch | tensor.data_ptr()) % ALIGNMENT == 0 and not tensor.is_neg():
+            return tensor, pitch
+    return aligned(tensor), tensor.shape[-1] * tensor.itemsize
+
+
+def launch(describe: Describe, settings: tuple[Any, ...], like: Tensor, blocks: int, at: Any, rest: bytes) -> None:
+    """Launches the kernel that `describe(like.dtype, *settings)` stands for on like's device, at these addresses."""
     if blocks == 0:
         return
-    device, stream = devices.device(tensors[0].get_device()), stream_function(tensors[0].device)()
-    variant = Variant(kernel, THREADS, macros(device.limits), (), tuple(types.items()), tuple(constants.items()))
-    device.kernel(variant)(blocks, arguments, [0 if t is None else t.data_ptr() for t in tensors], stream)
+    if (known := _kernels.get(key := (describe, settings, like.dtype, like.device))) is None:
+        device, (name, types, constants) = devices.device(like.get_device()), describe(like.dtype, *settings)
+        variant = Variant(name, THREADS, macros(device.limits), (), tuple(types.items()), tuple(constants.items()))
+        known = _kernels.keep(key, (device.kernel(variant), stream_function(like.device)))
+    kernel, stream = known
+    kernel(blocks, rest, at, stream())
+
+
+def addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if each is None else each.data_ptr() for each in tensors]

@@ -1,6 +1,5 @@
 """What LayerNormLinear and LayerNormMLP share: a call's checks, and its way to the function or to the operator."""
 
-import ast
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ from . import _operator
 from ._context import Context, state
 from ._delayed import Amaxes
 from ._delivery import Delivery
-from ._function import Block, BlockFunction, joined
+from ._function import Block, BlockFunction, joined, without_autocast
 from ._parallel import Parallel
 from ._parameters import WithParameters
 from ._precision import precision_for
-from ._recipes import DelayedScaling, Scaling, refuse
+from ._recipes import DelayedScaling, read_scaling, refuse
 
 _OVERLAPS = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad")
 
@@ -62,7 +61,7 @@ class Base(WithParameters):
             return
         if not self._deferred:
             raise RuntimeError("backward_dw() was called, but no backward pass is waiting for its weight gradients")
-        with torch.no_grad(), torch.autocast(self.layer_norm_weight.device.type, enabled=False):
+        with torch.no_grad(), without_autocast(self.layer_norm_weight):
             for step in (*self._deferred.pop(0), *self._wgrad_hooks):
                 step()
 
@@ -110,7 +109,7 @@ class Base(WithParameters):
             check_storage(name, tensor)
         block = self._block(inp, self._checked_dtype(inp, parameters), parameters, is_first_microbatch)
         roles, _, tensors = zip(*parameters, strict=True)
-        with torch.autocast(inp.device.type, enabled=False):
+        with without_autocast(inp):
             return BlockFunction.apply(block, ("inp", *roles), inp, *tensors)
 
     def _checked_dtype(self, inp: Tensor, parameters: list[tuple[str, str, Tensor]]) -> torch.dtype:
@@ -151,7 +150,7 @@ class Base(WithParameters):
         delivery = Delivery(parameters, self.fuse_wgrad_accumulation, bool(is_first_microbatch), queue)
 
         def precision_in(context: Context) -> Any:
-            scaling = Scaling(*ast.literal_eval(context.scaling)) if context.scaling else None
+            scaling = read_scaling(context.scaling)
             for name in (name for name, is_on in zip(_OVERLAPS, parallel[3:], strict=True) if is_on):
                 if scaling and scaling.kind == "block":
                     raise NotImplementedError(f"{name} is True; torch's overlapped GEMMs have no block scaling")

@@ -1,5 +1,6 @@
 """The blocks' two passes. Forward saves x and fc1's output; backward computes the norm and the activation again."""
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ def forward(block: Block, tensors: Named) -> tuple[Tensor, Tensor | None, Tensor
     precision, parallel, norm, shape = block.precision, block.parallel, _norm_tensors(tensors), tensors["inp"].shape
     gathered_rows = (shape[0] * parallel.size, *shape[1:-1]) if parallel.splits_sequence else shape[:-1]
     normalised = compute_or_show(Request(block.norm, norm, ("y",)))["y"] if block.returns_normalised else None
-    inputs, hidden = _first_layer(block, tensors, normalised)
+    inputs, hidden = _first_layer(block, tensors, norm, normalised)
     if normalised is not None and block.returns_gathered:
         everyone = inputs if isinstance(inputs, Tensor) else parallel.gather(normalised).wait()
         normalised = _shaped(everyone, gathered_rows)
@@ -60,10 +61,10 @@ def forward(block: Block, tensors: Named) -> tuple[Tensor, Tensor | None, Tensor
     return _shaped(parallel.summed(gemm, parallel.overlaps_scatter).wait(), shape[:-1]), normalised, hidden
 
 
-def _first_layer(block: Block, tensors: Named, normalised: Tensor | None = None) -> tuple[Any, Tensor]:
+def _first_layer(block: Block, tensors: Named, norm: Named, normalised: Tensor | None = None) -> tuple[Any, Tensor]:
     """Its input for every rank's tokens, and its output."""
     precision, bias = block.precision, tensors.get("fc1_bias") if block.activation or block.adds_bias else None
-    inputs = precision.normalised(block.norm, _norm_tensors(tensors), normalised, block.parallel)
+    inputs = precision.normalised(block.norm, norm, normalised, block.parallel)
     gemm = precision.output(inputs, precision.weight("fc1_weight", tensors["fc1_weight"], ROWS), bias)
     if not block.parallel.overlaps_gather:
         return inputs, gemm.run()
@@ -74,7 +75,7 @@ def _first_layer(block: Block, tensors: Named, normalised: Tensor | None = None)
 def backward(block: Block, tensors: Named, needs: Collection[str], doutput: Tensor, dreturned: Any) -> dict[str, Any]:
     """The gradients that autograd is to get. `tensors` also has "hidden", if that was kept."""
     precision, parallel, delivery, norm = block.precision, block.parallel, block.delivery, _norm_tensors(tensors)
-    doutput, found = doutput.reshape(-1, doutput.shape[-1]), dict[str, Any]()
+    doutput, found = _matrix(doutput), dict[str, Any]()
     again = compute_or_show(Request(block.norm, norm, forward_results(block.norm, norm, statistics=True)))
     normalised, needs_fc1 = again.pop("y"), "fc1_weight" in needs
     inputs = parallel.gather(normalised) if needs_fc1 else None  # overlaps the GEMMs of the inputs' gradients
@@ -93,14 +94,16 @@ def backward(block: Block, tensors: Named, needs: Collection[str], doutput: Tens
     dy = dnormalised.wait() if dlocal is None else dnormalised.wait().add_(dlocal.reshape(normalised.shape))
     if wanted := {f"d{name}": own for name, own in _NORM.items() if own in needs}:
         gradients = compute_or_show(Request(block.norm, {"dy": dy, **norm, **again}, tuple(wanted)))
-        found |= {own: gradients[name].reshape(tensors[own].shape) for name, own in wanted.items()}
+        found |= {own: gradients[name] for name, own in wanted.items()}
+    if "inp" in found:
+        found["inp"] = found["inp"].reshape(tensors["inp"].shape)
     return found
 
 
 def _through_second_layer(block: Any, tensors: Named, needs: Collection[str], doutput: Tensor, found: Any) -> Tensor:
     """The gradient of fc1's output. fc2's own go into `found`."""
     precision, parallel, forms = block.precision, block.parallel, (True, "fc2_weight" in needs)
-    hidden = tensors["hidden"] if "hidden" in tensors else _first_layer(block, tensors)[1]
+    hidden = tensors["hidden"] if "hidden" in tensors else _first_layer(block, tensors, _norm_tensors(tensors))[1]
     dfc2 = precision.gathered("fc2_gradient", doutput, forms, parallel)
     gemm = precision.input_gradient(dfc2, precision.weight("fc2_weight", tensors["fc2_weight"], COLUMNS))
     everyone, dactivated = gemm.after_gather(parallel.group) if parallel.overlaps_gather else (None, gemm.run())
@@ -148,13 +151,18 @@ class BlockFunction(torch.autograd.Function):
         needs = {name for name, need in zip(names, wanted, strict=True) if need}
         block.delivery.begin()
         doutput = saved[0].new_zeros(ctx.output[0], dtype=ctx.output[1]) if doutput is None else dense(doutput)
-        with torch.autocast(doutput.device.type, enabled=False):
+        with without_autocast(doutput):
             found = backward(
                 block, joined(saved_names, [*activations, *parameters]), needs, doutput, dense(dnormalised)
             )
         if dbias is not None and block.last_bias in needs:
             found[block.last_bias] = block.delivery.deliver_bias(block.last_bias, dbias)
         return None, None, *_pieces(found, names, [activations[0], *parameters])
+
+
+def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[Any]:
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
 
 
 def joined(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -167,7 +175,7 @@ def joined(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]
 def _pieces(gradients: Mapping[str, Any], names: Sequence[str], likes: Sequence[Tensor]) -> list[Any]:
     pieces, starts = [], dict.fromkeys(names, 0)
     for name, like in zip(names, likes, strict=True):
-        gradient, start, starts[name] = gradients.get(name), starts[name], starts[name] + len(like)
+        gradient, start, starts[name] = gradients.get(name), starts[name], starts[name] + like.shape[0]
         is_whole = gradient is None or names.count(name) == 1
         pieces.append(gradient if is_whole else gradient[start : starts[name]])  # type: ignore[index]
     return pieces
@@ -175,7 +183,11 @@ def _pieces(gradients: Mapping[str, Any], names: Sequence[str], likes: Sequence[
 
 def _norm_tensors(tensors: Named) -> dict[str, Tensor]:
     found = {name: tensors[own] for name, own in _NORM.items() if own in tensors}
-    return found | {"x": found["x"].reshape(-1, found["x"].shape[-1]).resolve_neg()}
+    return found | {"x": _matrix(found["x"]).resolve_neg()}
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
 
 
 def _shaped(matrix: Tensor, rows: Sequence[int]) -> Tensor:

@@ -12,9 +12,9 @@ from ..._spec.options import checked_options, from_text
 from .._dispatch.activation import Activation
 from .._dispatch.internals import constant_under_dynamo
 from ._context import scaling_to_run
-from ._function import Block, backward, forward
+from ._function import Block, backward, forward, without_autocast
 from ._precision import precision_for
-from ._recipes import Scaling
+from ._recipes import read_scaling
 
 
 @constant_under_dynamo
@@ -33,8 +33,7 @@ def _read(text: str) -> Any:
     settings = ast.literal_eval(text)
     name, parameters, scaling = (settings[key] for key in ("activation", "activation_params", "scaling"))
     activation = name and Activation.named(name, ast.literal_eval(parameters))
-    scaling = scaling and Scaling(*ast.literal_eval(scaling))
-    return settings["names"].split(), from_text(settings["norm"]), activation, scaling, settings["flags"]
+    return settings["names"].split(), from_text(settings["norm"]), activation, read_scaling(scaling), settings["flags"]
 
 
 def _block(tensors: Sequence[Tensor], text: str, needs: str | None = None) -> tuple[Block, dict[str, Tensor]]:
@@ -59,7 +58,7 @@ def _block(tensors: Sequence[Tensor], text: str, needs: str | None = None) -> tu
 def block(tensors: Sequence[Tensor], settings: str) -> list[Tensor]:
     """The output, then the norm's if it is returned, then fc1's if it is kept."""
     found, named = _block(tensors, settings)
-    with torch.autocast(tensors[0].device.type, enabled=False):
+    with without_autocast(tensors[0]):
         output, normalised, hidden = forward(found, named)
     return [output, *[normalised] * found.returns_normalised, *[hidden] * found.keeps_hidden]  # type: ignore[list-item]
 
@@ -81,7 +80,7 @@ def _block_blanks(tensors: Sequence[Tensor], settings: str) -> list[Tensor]:
 def block_backward(gradients: Sequence[Tensor], tensors: Sequence[Tensor], settings: str, needs: str) -> list[Tensor]:
     """`tensors` are forward's, and then fc1's output if it was kept. `needs` names those whose gradients it returns."""
     found, named = _block(tensors, settings, needs)
-    with torch.autocast(tensors[0].device.type, enabled=False):
+    with without_autocast(tensors[0]):
         results = backward(found, named, needs.split(), gradients[0], gradients[1] if gradients[1:] else None)
     return [results[name].to(named[name].dtype).contiguous() for name in needs.split()]
 

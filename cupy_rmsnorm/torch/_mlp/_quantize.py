@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._plan.sizes import ceil_div
 from ..._spec.dtypes import dtype_name
-from .._dispatch.elementwise import WARPS, aligned, launch, shown_to_tracers
+from .._dispatch.elementwise import WARPS, addresses, aligned, launch, shown_to_tracers
 
 BLOCK = 128  # a kernel's tile, and the length of a block that shares a scale
 E4M3 = torch.float8_e4m3fn
@@ -41,14 +41,15 @@ def quantize(
     `given` is the largest magnitude with "current", and the scale with "delayed", which also returns such magnitudes.
     """
     by_rows, by_columns, first, second = _quantize(matrix, given, dtype, *forms, how, power_of_two)
-    scales = {"current": (first, first), "delayed": (given, given), "strips": (first.t(), second.t())}
-    return Fp8(
-        by_rows if forms[0] else None, by_columns if forms[1] else None, *scales.get(how, (first, second))
-    ), first
+    if how == "strips":
+        scales = first.t(), second.t()
+    else:
+        scales = (given, given) if how == "delayed" else (first, first if how == "current" else second)
+    return Fp8(by_rows if forms[0] else None, by_columns if forms[1] else None, *scales), first
 
 
 def largest_magnitude(matrix: Tensor) -> Tensor:
-    return (torch.linalg.vector_norm(matrix, float("inf")) if len(matrix) else matrix.new_zeros(())).float()  # type: ignore[no-any-return]
+    return (torch.linalg.vector_norm(matrix, float("inf")) if matrix.numel() else matrix.new_zeros(())).float()  # type: ignore[no-any-return]
 
 
 def _blanks(matrix: Tensor, given: Any, dtype: Any, by_rows: bool, by_columns: bool, how: How, _: bool) -> list[Tensor]:
@@ -75,11 +76,15 @@ def _quantize(
     results, (rows, cols) = _blanks(matrix, given, dtype, by_rows, by_columns, how, power_of_two), matrix.shape
     # Without rows, a single scale must still be written.
     blocks = max(ceil_div(rows, BLOCK), how in ("current", "delayed")) * ceil_div(cols, BLOCK)
-    types = {"Format": dtype_name(matrix.dtype), "Fp8": dtype_name(dtype)}
+    matrix, settings = aligned(matrix), (dtype, by_rows, by_columns, how, power_of_two)
+    launch(_kernel, settings, matrix, blocks, addresses(matrix, given, *results), struct.pack("=2q", rows, cols))
+    return results
+
+
+def _kernel(source: torch.dtype, dtype: Any, by_rows: bool, by_columns: bool, how: How, power_of_two: bool) -> Any:
     constants = {"kScaling": f"Scaling::k{how.title()}", "kPowerOfTwo": power_of_two}
     constants |= {"kByRows": by_rows, "kByColumns": by_columns}
-    launch("quantize", types, constants, blocks, [aligned(matrix), given, *results], struct.pack("=2q", rows, cols))
-    return results
+    return "quantize", {"Format": dtype_name(source), "Fp8": dtype_name(dtype)}, constants
 
 
 def stored(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,9 @@
 """The FP8 recipes, with Transformer Engine's names and fields."""
 
+import ast
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -30,6 +32,11 @@ class Scaling(NamedTuple):
     has_wide_gradients: bool  # e5m2
     power_of_two: bool = False
     is_fast: tuple[bool, ...] = (True, False, False)  # the short accumulator: forward, and for each gradient
+
+
+@functools.lru_cache(maxsize=64)
+def read_scaling(text: str | None) -> Scaling | None:
+    return Scaling(*ast.literal_eval(text)) if text else None
 
 
 def refuse(**unimplemented: Any) -> None:

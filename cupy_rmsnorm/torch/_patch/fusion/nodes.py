@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from ..._dispatch.internals import example_size, is_fixed_size, stands_for_plain_tensor
 from ..._dispatch.kernels import has_kernels
+from . import calls
 
 _VALUE = "cupy_rmsnorm_value"
 RESHAPES = ("view", "reshape", "unflatten", "flatten", "squeeze", "unsqueeze")
@@ -118,7 +119,7 @@ def is_readable(node: Node) -> bool:
 
 def has_effects(node: Node) -> bool:
     """Whether it may write into a tensor or change a mode, so that no work may move past it."""
-    if not node.op.startswith("call") or getattr(node.target, "__module__", None) == f"{__package__}.calls":
+    if not node.op.startswith("call") or any(node.target is each for each in calls.ALL):
         return False
     name, found = name_of(node), example(node)
     if getattr(node.target, "namespace", None) == "cupy_rmsnorm":
