@@ -257,11 +257,12 @@ def megatron(mesh):
     for normalization in ("RMSNorm", "LayerNorm"):
         layers = []
         for make in (None, ours.megatron.Norm, ApexNorm):
-            spec = copy.deepcopy(get_gpt_layer_local_spec(normalization=normalization, qk_layernorm=True).submodules)
+            norms = {"normalization": normalization, "qk_layernorm": True}
+            spec = copy.deepcopy(get_gpt_layer_local_spec(**norms).submodules)
             attention = spec.self_attention.submodules
             if make:
                 spec.input_layernorm = spec.pre_mlp_layernorm = attention.q_layernorm = attention.k_layernorm = make
-            config = TransformerConfig(**sizes, normalization=normalization, use_cpu_initialization=True)
+            config = TransformerConfig(**sizes, **norms, use_cpu_initialization=True)
             layers.append(TransformerLayer(config, spec).to(x.device))
         for parameter in layers[0].parameters():
             torch.nn.init.normal_(parameter, std=0.3)
