@@ -14,6 +14,7 @@ from .section import Bar, Rows, Section, Table
 from .timing import host_turns
 
 OURS, XLA, FORWARD, BOTH = "ours", "XLA", "forward", "forward plus backward"
+APART = "the same with dy after y"
 CHAIN, STEP = "a chain of 40, 32 × 4096", "a small transformer's training step"
 _COPIES, _LINKS = 8, 40  # so that a call's dispatch does not count
 
@@ -52,10 +53,16 @@ def _separate(rows: int, cols: int) -> dict[str, Any]:
         pairs = [jax.vjp(norm, x, weight) for x in xs]
         return [(y, pull(dy)) for (y, pull), dy in zip(pairs, dys, strict=True)]
 
+    def apart(norm: Any, xs: Any, weight: Any, dys: Any) -> Any:
+        """As in training, dy is known only after y, so XLA cannot make one pass serve both directions."""
+        ys, pulls = zip(*(jax.vjp(norm, x, weight) for x in xs), strict=True)
+        ys, dys = jax.lax.optimization_barrier((ys, dys))
+        return ys, [pull(dy) for pull, dy in zip(pulls, dys, strict=True)]
+
     torch.cuda.empty_cache()
     weight, *tensors = _randn((cols,), *[(rows, cols)] * 2 * _COPIES)
     arrays = tensors[:_COPIES], weight, tensors[_COPIES:]
-    return {FORWARD: _race(forward, arrays, _COPIES), BOTH: _race(both, arrays, _COPIES)}
+    return {what: _race(each, arrays, _COPIES) for what, each in ((FORWARD, forward), (BOTH, both), (APART, apart))}
 
 
 def _chain() -> dict[str, Any]:
@@ -94,7 +101,7 @@ def _bars(rows: Rows) -> Iterator[Bar]:
 
 
 def _table(rows: Rows) -> Table:
-    columns = [(what, name) for what in (FORWARD, BOTH) for name in (OURS, XLA)]
+    columns = [(what, name) for what in (FORWARD, BOTH, APART) for name in (OURS, XLA)]
     yield ["case", *(f"{what}, {name}" for what, name in columns)]
     for row in rows:
         yield [row["name"], *(f"{row[what][name]:.1f}" if what in row else "" for what, name in columns)]

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close as close
 from torch.utils.checkpoint import checkpoint
 
@@ -69,6 +70,8 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize("family", EXPECTED)
+# Torch 2.11 reuses a cuDNN backward for a gradient with other strides, which corrupts stock Flux's gradients too.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def test_models(kernel_device, family):
     stock, run = built(family)
     fused = copy.deepcopy(uneven(stock, kernel_device))
