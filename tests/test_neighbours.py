@@ -44,6 +44,9 @@ OTHERS = {
         neighbours_dtype="float32",
         options=CENTERED,
     ),
+    "for each token, and for each of many short samples": Case(
+        (330, 2, 72), "modulated", neighbours={"scale": (330, 2, 72), "shift": (1, 2, 72)}, parameter_shape=(330, 1, 72)
+    ),
     "SiLU, channels first": Case((2, 96, 3, 70), axis=(1,), options=SILU),
     "SiLU, few rows": Case((5, 331), "layer", bias="same", options=SILU | {"rounding": "before_weight"}),
     "a LayerNorm after an add": Case((700, 136), "add_layer", bias="same"),

@@ -48,6 +48,14 @@ def test_a_weight_for_each_few_tokens_takes_no_large_workspace(tokens):
     assert plan(grouped, H100).workspace_bytes <= 32768 * 1152 * 2 // 8
 
 
+@pytest.mark.parametrize("shape", [(2, 16384, 1, 1152), (16384, 2, 1, 1152), (64, 128, 4, 1152), (2, 128, 1, 1 << 18)])
+@pytest.mark.parametrize("varying", [0, 1])
+def test_nor_does_a_bias_for_each_sample_or_position_beside_it(shape, varying):
+    bias = tuple(n if axis in (varying, 3) else 1 for axis, n in enumerate(shape))
+    mixed = problem(shape, True, "layer", weight_shape=(*shape[:2], 1, shape[3]), bias_shape=bias)
+    assert plan(mixed, H100).workspace_bytes <= np.prod(shape) * 2 // 4
+
+
 @pytest.mark.parametrize("cols", [128, 4096, 4099, 32768])
 def test_row_counts_share_a_few_kernels(cols):
     counts = {*range(1, 600, 7), *np.geomspace(600, 1 << 22, 100).astype(int).tolist()}

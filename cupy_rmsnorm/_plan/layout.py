@@ -121,3 +121,13 @@ class RowCount:
         else:
             self.least = max(self.least, limit + 1)
         return self._rows <= limit
+
+
+class RowMultiple(RowCount):
+    """The count in a group that is `factor` of another count's groups. That one notes the questions."""
+
+    def __init__(self, other: RowCount, factor: int) -> None:
+        self._other, self._factor = other, factor
+
+    def at_most(self, limit: int) -> bool:
+        return self._other.at_most(limit // self._factor)

@@ -11,6 +11,7 @@ from .._spec.problem import Problem
 from .copies import copy_step, dense_placement, densest_axis
 from .finish import Partials, finishing_steps
 from .layout import Placement, RowCount, fold
+from .passes import passes
 from .rotation import Rotation
 from .sizes import Integer, ceil_div, derived, example
 from .tile import GpuLimits, Tile
@@ -36,18 +37,15 @@ class Plan(NamedTuple):
 
 def plan(problem: Problem, gpu: GpuLimits, misaligned: Collection[str] = (), rows: int | None = None) -> Plan:
     """The plan that suits `rows` rows in each group (default: as many as the problem has)."""
-    planner = _Planner(problem, gpu, misaligned, rows)
-    if problem.backward:
-        planner.backward()
-    else:
-        planner.forward()
-    layout, count = planner.layout, planner.rows
+    layout, addresses, steps = fold(problem), _Addresses(problem), []
+    count = RowCount(example(layout.rows) if rows is None else rows)
+    for part, part_count in passes(problem, count):
+        planner = _Planner(part, gpu, misaligned, part_count, addresses)
+        (planner.backward if problem.backward else planner.forward)()
+        steps += [(step, part) for step in planner.steps + planner.steps_after if step.blocks]
     is_narrow = layout.cols < _NARROW_INDEX and count.at_most((_NARROW_INDEX - 1) // max(layout.groups, 1))
-    slots, index = len(problem.operands) + len(planner.scratch_offsets), "u32" if is_narrow else "u64"
-    launches = tuple(
-        launch_of(step, problem, gpu, slots, index) for step in planner.steps + planner.steps_after if step.blocks
-    )
-    return Plan(launches, tuple(planner.scratch_offsets), planner.workspace_bytes, count.least, count.most)
+    launches = tuple(launch_of(*each, gpu, len(addresses), "u32" if is_narrow else "u64") for each in steps)
+    return Plan(launches, tuple(addresses.scratch_offsets), addresses.workspace_bytes, count.least, count.most)
 
 
 def every_plan(problem: Problem, gpu: GpuLimits, misaligned: Collection[str] = ()) -> Iterator[Plan]:
@@ -59,18 +57,34 @@ def every_plan(problem: Problem, gpu: GpuLimits, misaligned: Collection[str] = (
         rows = found.most_rows + 1
 
 
-class _Planner:
-    def __init__(self, problem: Problem, gpu: GpuLimits, misaligned: Collection[str], rows: int | None) -> None:
-        self.problem, self.layout, self.misaligned = problem, fold(problem), misaligned
-        self.rows = RowCount(example(self.layout.rows) if rows is None else rows)
+class _Addresses:
+    """Numbers the operands, and after them the scratch arrays, which it lays out in one workspace."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.operands = {name: number for number, (name, _) in enumerate(problem.operands)}
         self.scratch_offsets: list[Integer] = []
         self.workspace_bytes: Integer = 0
-        self.steps: list[Step] = []
 
+    def __len__(self) -> int:
+        return len(self.operands) + len(self.scratch_offsets)
+
+    def add_scratch(self, size: Integer) -> int:
+        self.scratch_offsets.append(self.workspace_bytes)
+        self.workspace_bytes += ceil_div(size, 256) * 256
+        return len(self) - 1
+
+
+class _Planner:
+    def __init__(
+        self, problem: Problem, gpu: GpuLimits, misaligned: Collection[str], rows: RowCount, addresses: _Addresses
+    ) -> None:
+        self.problem, self.layout, self.misaligned = problem, fold(problem), misaligned
+        self.rows, self.addresses = rows, addresses
+        self.steps: list[Step] = []
         self.steps_after: list[Step] = []
         self.slots = {
-            name: Slot(number, self._as_kernels_see(name, placement))
-            for number, (name, placement) in enumerate(self.layout.placements.items())
+            name: Slot(addresses.operands[name], self._as_kernels_see(name, placement))
+            for name, placement in self.layout.placements.items()
             if not problem.backward or OPERANDS[name].read(problem.options, self.layout.placements)
         }
         copied = self.copy_scattered(gpu)
@@ -162,7 +176,7 @@ class _Planner:
         fused = self.tiler.backward()
         tile = fused or self.tiler.staged()
         tile = tile._replace(owns_groups=bool(gradients) and self.tiler.owns_groups(tile, bool(shared)))
-        may_be_short = not (shared or tile.owns_groups or "dx_scale" in gradients)
+        may_be_short = not (shared or tile.owns_groups or "dx_scale" in gradients or problem.varies_within_groups)
         if may_be_short and (tiles := self.tiler.short_backward(bool(gradients))):
             return self.short_backward(*tiles, bool(gradients), needs_row_sums)
 
@@ -216,9 +230,7 @@ class _Planner:
         self.steps.append(Step(kernel, blocks, tiles, dict(slots), self.layout, walkers, spans, stage, early_blocks))
 
     def scratch(self, placement: Placement, count: Integer, access: str = "strided") -> Slot:
-        self.scratch_offsets.append(self.workspace_bytes)
-        self.workspace_bytes += ceil_div(count * ITEMSIZE[placement.dtype], 256) * 256
-        return Slot(len(self.problem.operands) + len(self.scratch_offsets) - 1, placement, access)
+        return Slot(self.addresses.add_scratch(count * ITEMSIZE[placement.dtype]), placement, access)
 
     def row_scratch(self, per_row: int) -> Slot:
         layout = self.layout

@@ -106,6 +106,7 @@ def _constants(step: Step, problem: Problem, tile: Tile, slots: int) -> dict[str
         "kRagged": layout.cols % tile.elements != 0,
         "kGrouped": bool(problem.group_axes) and step.kernel != "tiled_copy",
         "kOwnsGroups": tile.owns_groups,
+        "kVariesWithinGroups": problem.varies_within_groups,
         "kLastUse": tile.is_last_use,
         "kCentered": options.centered,
         "kSkipsNorm": options.skips_norm,

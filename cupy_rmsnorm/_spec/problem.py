@@ -84,9 +84,19 @@ class Problem:
         pairs = zip(self.axes_of(name), self[name].shape, strict=True)
         return [None if axis in self.axes or (may_broadcast and size == 1) else axis for axis, size in pairs]
 
+    def varying_axes(self, name: str) -> tuple[int, ...]:
+        """Those that are not reduced, along which a parameter or its gradient varies."""
+        return tuple(axis for axis, n in enumerate(self.along_x(name).shape) if axis not in self.axes and not is_one(n))
+
     def is_grouped(self, name: str) -> bool:
         """Whether a parameter, or its gradient, is there and differs from group to group."""
-        return name in self and any(not is_one(self.along_x(name).shape[axis]) for axis in self.group_axes)
+        return name in self and any(axis in self.group_axes for axis in self.varying_axes(name))
+
+    @property
+    def varies_within_groups(self) -> bool:
+        """Whether a parameter does. That happens only in a pass for some of the gradients."""
+        parameters = (name for name, _ in self.operands if OPERANDS[name].role is Role.PARAMETER)
+        return any(axis not in self.group_axes for name in parameters for axis in self.varying_axes(name))
 
     def along_x(self, name: str) -> Spec:
         """An operand with an axis for each of x's. Those of size 1 have stride 0."""

@@ -40,13 +40,13 @@ DEVICE void walk_rows(const Args& args, const T& tile, Share share, ParameterGra
   if (kPrefetchToRegisters) next.load(args, tile, next_row);
   next.statistics = read_statistics(args, next_row);
   Parameters<T> parameters;
-  if constexpr (!kOwnsGroups) parameters.load(args, tile, Row(args, 0, share.group));
+  if constexpr (!kOwnsGroups && !kVariesWithinGroups) parameters.load(args, tile, Row(args, 0, share.group));
 
   for (; step.has_rows(args); step = step.next(args)) {
     const Row row = next_row.within_grid<T>();
     const bool ends_group = kOwnsGroups && step.next(args).turn == 0;
     next_row = step.next(args).row(args, tile, share.group);
-    if (kOwnsGroups && step.turn == 0) parameters.load(args, tile, row);
+    if (kVariesWithinGroups || (kOwnsGroups && step.turn == 0)) parameters.load(args, tile, row);
     if constexpr (kPrefetchToRegisters) {
       held = next;
       held.load_rotation(args, tile, row);
