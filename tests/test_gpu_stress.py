@@ -223,6 +223,15 @@ thread.start(), thread.join()
 found[0].backward(ones)
 assert [round(value, 4) for value in x.grad.tolist()] == [0.2434, 0.1217, 0, -0.1217]
 """
+FIRST_CALLS_CAPTURED = """
+import torch, cupy_rmsnorm.torch as ours
+with torch.cuda.stream(side := torch.cuda.Stream()):
+    x, ones = torch.tensor([1.0, 2, 3, 4], device="cuda", requires_grad=True), torch.ones(4, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        (dx,) = torch.autograd.grad(ours.rms_norm(x, (4,), eps=1e-6), x, ones)
+    graph.replay()
+    assert [round(value, 4) for value in dx.tolist()] == [0.2434, 0.1217, 0, -0.1217]
+"""
 
 
 def start(program, **environment):
@@ -239,3 +248,8 @@ def test_fresh_processes(tmp_path):
         errors = process.communicate()[1]
         assert process.returncode == 0, errors
     assert list(tmp_path.iterdir())
+
+
+def test_a_process_may_start_inside_a_graph_capture():
+    errors = (process := start(FIRST_CALLS_CAPTURED)).communicate()[1]
+    assert process.returncode == 0, errors

@@ -1,6 +1,5 @@
 """Ordering between libraries' streams, and keeping foreign memory alive until a kernel has run."""
 
-import ctypes
 import functools
 import os
 import queue
@@ -57,10 +56,9 @@ def _pending(process: int) -> "queue.SimpleQueue[Any]":
 
 
 def _release_when_done(pending: "queue.SimpleQueue[Any]") -> None:
-    # Otherwise waiting here would invalidate a graph capture on another thread.
-    driver.call("cuThreadExchangeStreamCaptureMode", ctypes.byref(ctypes.c_int(driver.RELAXED_CAPTURE)))
-    while True:
-        event, device, owners = pending.get()
-        cupy().cuda.runtime.setDevice(device)
-        event.synchronize()
-        del event, owners
+    with driver.beside_capture():
+        while True:
+            event, device, owners = pending.get()
+            cupy().cuda.runtime.setDevice(device)
+            event.synchronize()
+            del event, owners

@@ -94,3 +94,14 @@ def current(context: c_void_p) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+@contextlib.contextmanager
+def beside_capture() -> Iterator[None]:
+    """For work on this thread that is no part of a graph. CUDA would otherwise end any capture that is under way."""
+    mode = c_int(RELAXED_CAPTURE)
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))

@@ -54,7 +54,7 @@ class Gpu:
     def _cluster_sms(self, shared_bytes: int) -> tuple[int, ...]:
         """A cluster lies within one GPC, and their sizes differ from chip to chip, so ask the driver."""
         filled = []
-        with driver.current(self._context):
+        with driver.current(self._context), driver.beside_capture():
             probe = raw_kernel('extern "C" __global__ void probe() {}', "probe")
             probe.max_dynamic_shared_size_bytes = one_per_sm = shared_bytes * 3 // 4
             for size in (2, 4, 8):
@@ -68,7 +68,7 @@ class Gpu:
     def kernel(self, variant: Variant) -> Kernel:
         if variant not in self.kernels:
             start = time.perf_counter()
-            with driver.current(self._context):
+            with driver.current(self._context), driver.beside_capture():
                 compiled = raw_kernel(source(variant), variant.entry)
                 self.kernels.setdefault(variant, (compiled, self._launcher(compiled.kernel.ptr, variant)))
             _log.debug("compiled or loaded %s in %.0f ms", variant, 1000 * (time.perf_counter() - start))
