@@ -33,7 +33,8 @@ def _captured(calls: Sequence[Callable[[], object]]) -> tuple[torch.cuda.CUDAGra
     for call in calls:
         call()
     graph, rounds = torch.cuda.CUDAGraph(), -(-LEAST_CALLS // len(calls))
-    graph.capture_begin()
+    # Once JAX has run, a thread of its own polls its streams, and would end a capture in the default mode.
+    graph.capture_begin(capture_error_mode="thread_local")
     try:
         # Kept alive: an output that reused the last one's memory would stay in L2.
         outputs = [call() for _ in range(rounds) for call in calls]

@@ -35,6 +35,8 @@ LIMITS = {
 SANITIZED = bool(os.environ.get("CUPY_RMSNORM_TEST_SANITIZED"))
 GUARD = 0 if SANITIZED else 256
 POISON = 0xFF  # NaN in every format
+# In a worker that has run JAX, a thread of XLA's polls its streams, and that ends a capture in torch's default mode.
+CAPTURE_MODE = "thread_local"
 
 
 @functools.cache

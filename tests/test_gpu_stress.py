@@ -17,7 +17,7 @@ from cupy_rmsnorm._runtime import compiler, devices
 from cupy_rmsnorm.testing import assert_close
 from cupy_rmsnorm.torch import rms_norm
 
-from .backends import installed
+from .backends import CAPTURE_MODE, installed
 from .oracle import OPERATIONS, assert_within_bounds, run
 
 pytestmark = pytest.mark.gpu
@@ -110,7 +110,7 @@ def test_a_chain_of_dependent_launches(shape):
     torch.cuda._sleep(100_000_000)  # so that the launches queue up and overlap
     assert torch.equal(chain(), wanted)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode=CAPTURE_MODE):
         found = chain()
     for _ in range(20):
         graph.replay()

@@ -98,7 +98,7 @@ def current(context: c_void_p) -> Iterator[None]:
 
 @contextlib.contextmanager
 def beside_capture() -> Iterator[None]:
-    """For work on this thread that is no part of a graph. CUDA would otherwise end any capture that is under way."""
+    """For work on this thread that is no part of a graph. CUDA may otherwise end a capture that is under way."""
     mode = c_int(RELAXED_CAPTURE)
     call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:

@@ -16,6 +16,7 @@ from cupy_rmsnorm import reference
 from cupy_rmsnorm._arrays.kinds import to_numpy
 from cupy_rmsnorm.testing import assert_close
 
+from ..backends import CAPTURE_MODE
 from ..oracle import OPERATIONS, Case, assert_within_bounds
 from ..test_hard_inputs import DX, Y, near
 from .common import EPS, WRITTEN_OUT, example, fused, inputs, results
@@ -408,7 +409,8 @@ def test_it_runs_on_the_current_stream():
 def test_graph_capture(operation):
     with torch.cuda.stream(side := torch.cuda.Stream()):
         tensors, graph = inputs("cuda", (700, 520), torch.float32), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=side):  # with no warm-up: compiling works under capture too
+        # With no warm-up: compiling works under capture too.
+        with torch.cuda.graph(graph, stream=side, capture_error_mode=CAPTURE_MODE):
             captured = results(fused(operation), tensors)
             quantized = ours.rms_norm_fp8(tensors[0].detach(), (520,))
         with torch.no_grad():
