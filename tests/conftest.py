@@ -3,7 +3,10 @@ import os
 
 import pytest
 
-from .backends import Backend, has_gpu, installed
+from cupy_rmsnorm._runtime import devices
+
+from .backends import H100, Backend, has_gpu, installed
+from .emulator import Recorder
 
 # JAX would otherwise take most of the GPU's memory in every worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -63,6 +66,13 @@ def fp8_device(kernel_device, monkeypatch):
     if kernel_device == "cpu":
         monkeypatch.setattr("torch._scaled_mm", scaled_mm)
     return kernel_device
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    with installed("numpy"):
+        monkeypatch.setitem(devices.devices, devices.HOST, device := Recorder(H100))
+        yield device
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

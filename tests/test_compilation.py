@@ -8,12 +8,10 @@ import torch
 
 from cupy_rmsnorm._plan.planner import plan
 from cupy_rmsnorm._plan.source import KERNELS
-from cupy_rmsnorm._runtime import devices
 from cupy_rmsnorm.torch._dispatch.activation import Activation
 from cupy_rmsnorm.torch._mlp._quantize import quantize
 
 from .backends import H100, H200, LIMITS
-from .emulator import Recorder
 from .nvrtc import VERSION, compile_variant
 from .oracle import OPERATIONS
 from .problems import modulation, problem, rotation
@@ -27,11 +25,10 @@ GPUS = {
 
 
 @pytest.mark.parametrize("arch", GPUS)
-def test_every_kernel_compiles(arch, monkeypatch):
+def test_every_kernel_compiles(arch, recorder):
     if arch == 120 and VERSION < (12, 8):
         pytest.skip("sm_120 needs NVRTC 12.8")
-    recorder, hidden = Recorder(GPUS[arch]), torch.ones(16, 32, dtype=torch.bfloat16)
-    monkeypatch.setitem(devices.devices, devices.HOST, recorder)
+    recorder.limits, hidden = GPUS[arch], torch.ones(16, 32, dtype=torch.bfloat16)
     activation = Activation.named("geglu", None)
     activation.backward([hidden], activation.forward(hidden))
     activation.quantized(hidden, one := torch.ones(()))

@@ -17,16 +17,8 @@ import cupy_rmsnorm.torch as ours
 from cupy_rmsnorm._arrays.run import prepared
 from cupy_rmsnorm._runtime import devices
 
-from .backends import H100, Backend, installed
-from .emulator import Recorder
+from .backends import Backend
 from .oracle import Case, check
-
-
-@pytest.fixture
-def recorder(monkeypatch):
-    with installed("numpy"):
-        monkeypatch.setitem(devices.devices, devices.HOST, device := Recorder(H100))
-        yield device
 
 
 def blank(*shape):
