@@ -244,12 +244,7 @@ def test_fresh_processes(tmp_path):
     processes = [start(EVERY_DTYPE, CUPY_CACHE_DIR=str(tmp_path), CUDA_PATH="", CUDA_HOME="") for _ in range(4)]
     # Even root can neither write into the first folder nor make the second.
     processes += [start(EVERY_DTYPE, CUPY_CACHE_DIR=folder) for folder in ("/proc", "/proc/missing")]
-    for process in [*processes, start(FIRST_BACKWARD)]:
+    for process in [*processes, start(FIRST_BACKWARD), start(FIRST_CALLS_CAPTURED)]:
         errors = process.communicate()[1]
         assert process.returncode == 0, errors
     assert list(tmp_path.iterdir())
-
-
-def test_a_process_may_start_inside_a_graph_capture():
-    errors = (process := start(FIRST_CALLS_CAPTURED)).communicate()[1]
-    assert process.returncode == 0, errors
