@@ -51,6 +51,7 @@ def run_torch_kernels():
     from cupy_rmsnorm.torch._dispatch import kernels
     from cupy_rmsnorm.torch._dispatch.activation import ACTIVATIONS, Activation
     from cupy_rmsnorm.torch._dispatch.request import Request
+    from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
     from cupy_rmsnorm.torch._mlp._quantize import quantize
     from cupy_rmsnorm.torch._patch.fusion.calls import fused_norm
 
@@ -64,6 +65,9 @@ def run_torch_kernels():
     swiglu.backward(halves, swiglu.forward(*halves))
     one = torch.ones((), device="cuda")
     Activation("silu", True).quantized(randn(37, 64), one)
+    for rows, wants in (200, [True] * 3), (37, [False, False, True]):
+        found = quantized_backward(swiglu, randn(rows, 288), randn(rows, 144), [one, one], torch.float8_e5m2, wants)
+        assert all(each.float().isfinite().all() for each in found)  # reading them shows initcheck any gap
     for how in ("current", "delayed", "strips", "squares"):
         quantize(randn(144, 272), torch.float8_e5m2, (True, True), how, one)
         quantize(randn(5, 272), torch.float8_e4m3fn, (True, False), how, one)

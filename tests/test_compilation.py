@@ -9,6 +9,7 @@ import torch
 from cupy_rmsnorm._plan.planner import plan
 from cupy_rmsnorm._plan.source import KERNELS
 from cupy_rmsnorm.torch._dispatch.activation import Activation
+from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
 from cupy_rmsnorm.torch._mlp._quantize import quantize
 
 from .backends import H100, H200, LIMITS
@@ -32,6 +33,7 @@ def test_every_kernel_compiles(arch, recorder):
     activation = Activation.named("geglu", None)
     activation.backward([hidden], activation.forward(hidden))
     activation.quantized(hidden, one := torch.ones(()))
+    quantized_backward(activation, hidden, hidden[:, :16], [one, one], torch.float8_e5m2, [True] * 3)
     for how in ("current", "delayed", "strips", "squares"):
         quantize(hidden, torch.float8_e5m2, (True, True), how, one)
     for each in (

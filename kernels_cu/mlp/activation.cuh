@@ -1,12 +1,5 @@
-// An MLP's activations: curve(a), or gated, curve(a) * (b + linear_offset), where a and b are the
-// two halves of fc1's output. `limit` caps a and clamps b. A thread takes one vector.
-#include "device/formats.cuh"
-#include "device/sigmoid.cuh"
-
-enum class Curve { kGelu, kQgelu, kRelu, kSrelu, kSilu, kSigmoid };
-
-// Format, Acc, kCols (of the output), kElements, kCurve, kGated, kStepwise and kQuantizes.
-#include "variant.cuh"
+// An activation in which a thread takes one vector. Its constants are kCols (of the output), kElements and kQuantizes.
+#include "mlp/curves.cuh"
 
 struct Args {
   char *a, *b, *output, *doutput, *da, *db, *scale, *amax;
@@ -35,34 +28,3 @@ struct Offsets {
 };
 
 DEVICE Values load(const char* address) { return Bits::load(address).unpack<Acc>(); }
-
-// The output at one element, and its derivatives.
-struct Activated {
-  Acc value, by_a, by_b;
-
-  DEVICE Activated(const Args& args, Acc uncapped, Acc unclamped) {
-    const Acc a = uncapped > args.limit ? args.limit : uncapped;
-    if constexpr (kCurve == Curve::kRelu || kCurve == Curve::kSrelu) {
-      const Acc positive = a < 0 ? 0 : a;
-      value = kCurve == Curve::kRelu ? positive : positive * positive;
-      by_a = kCurve == Curve::kRelu ? Acc(a > 0) : 2 * positive;
-    } else {
-      // The rest are sigmoid(z), or a * sigmoid(z). GELU's tanh form is that too, with z twice the tanh's argument.
-      constexpr Acc kLinear = 1.5957691216057308, kCubic = kLinear * Acc(0.044715);
-      const Acc gain = kCurve == Curve::kGelu ? kLinear + kCubic * a * a : kCurve == Curve::kQgelu ? args.alpha : 1;
-      const Acc z_slope = kCurve == Curve::kGelu ? kLinear + 3 * kCubic * a * a : gain;
-      const Acc s = sigmoid<sizeof(Format) == 2>(gain * a), s_slope = s * (1 - s) * z_slope;
-      value = kCurve == Curve::kSigmoid ? s : a * s;
-      by_a = kCurve == Curve::kSigmoid ? s_slope : s + a * s_slope;
-    }
-    by_a = uncapped > args.limit ? 0 : by_a;
-    if constexpr (kStepwise) value = round_to<Format>(Vector<Acc, 1>(value)).at[0];
-    if constexpr (kGated) {
-      const bool is_clamped = magnitude(unclamped) > args.limit;
-      const Acc b = (is_clamped ? (unclamped < 0 ? -args.limit : args.limit) : unclamped) + args.linear_offset;
-      by_b = is_clamped ? 0 : value;
-      by_a *= b;
-      value *= b;
-    }
-  }
-};

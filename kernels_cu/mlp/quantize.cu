@@ -1,7 +1,6 @@
-// A dense matrix to FP8, as it is, transposed, or both. A thread holds 8 x 8 elements, so it
-// transposes in registers. A warp is 4 such squares wide and 8 high, which makes every run of
-// bytes whole sectors; a block takes 128 x 128 elements.
+// A dense matrix to FP8, as it is, transposed, or both.
 #include "mlp/amax.cuh"
+#include "mlp/square.cuh"
 
 enum class Scaling {
   kCurrent,  // one scale, from the largest magnitude in `given`; it is written to row_scales
@@ -18,21 +17,16 @@ struct Args {
   i64 rows, cols;
 };
 
-using Eight = Vector<float, 8>;
 DEVICE float scale_for(float largest) { return fp8_scale<kPowerOfTwo>(largest, Fp8::kLargest); }
 
 KERNEL(quantize, 256, 2) {
-  const u32 across = (args.cols + 127) / 128, down = (args.rows + 127) / 128;
-  const u32 lane = thread_index() % 32, warp = thread_index() / 32;
-  const u32 tile_row = block_index() / across, tile_col = block_index() % across;
-  const u32 own_row = warp / 4 * 64 + lane / 4 * 8, own_col = warp % 4 * 32 + lane % 4 * 8;
-  const i64 row = i64(tile_row) * 128 + own_row, col = i64(tile_col) * 128 + own_col;
-  const auto is_live = [&](int r) { return col < args.cols && row + r < args.rows; };
+  const Square at(args.rows, args.cols);
   wait_for_previous_kernel();
 
   Packet<Format, 8> square[8] = {};
   UNROLL for (int r = 0; r < 8; r++)
-    if (is_live(r)) square[r] = Packet<Format, 8>::load(args.matrix + ((row + r) * args.cols + col) * sizeof(Format));
+    if (at.is_live(r))
+      square[r] = Packet<Format, 8>::load(args.matrix + ((at.row + r) * args.cols + at.col) * sizeof(Format));
   Eight values[8];
   UNROLL for (int r = 0; r < 8; r++) {
     values[r] = square[r].unpack<float>();
@@ -45,7 +39,7 @@ KERNEL(quantize, 256, 2) {
   if constexpr (kScaling == Scaling::kCurrent) {
     // If any element is NaN or infinite, the scale is NaN, and so is all that comes of the matrix.
     const float largest = load_float(args.given), scale = multiply_add(largest, 0.f, scale_for(largest));
-    if (row == 0 && col == 0) store_float(args.row_scales, 0, scale);
+    if (at.row == 0 && at.col == 0) store_float(args.row_scales, 0, scale);
     row_scales = column_scales = scale;
   } else if constexpr (kScaling == Scaling::kDelayed) {
     store_amax(args.row_scales, largest_of(in_rows));
@@ -53,11 +47,12 @@ KERNEL(quantize, 256, 2) {
   } else if constexpr (kScaling == Scaling::kSquares) {
     auto& warps = shared<Eight>();
     const float own = largest_in_lanes(largest_of(in_rows));
-    if (lane == 0) warps.at[warp] = own;
+    if (at.lane == 0) warps.at[at.warp] = own;
     block_barrier();
     const float scale = scale_for(largest_of(warps));
     if (kByRows && thread_index() == 0) store_float(args.row_scales, block_index(), scale);
-    if (kByColumns && thread_index() == 0) store_float(args.column_scales, i64(tile_col) * down + tile_row, scale);
+    const i64 down = (args.rows + 127) / 128;
+    if (kByColumns && thread_index() == 0) store_float(args.column_scales, at.tile_col * down + at.tile_row, scale);
     row_scales = column_scales = scale;
   } else {
     struct Parts {
@@ -67,23 +62,24 @@ KERNEL(quantize, 256, 2) {
     auto& parts = shared<Parts>();
     UNROLL for (int i = 0; i < 8; i++) {
       const float in_row = largest_in_lanes<1, 4>(in_rows.at[i]), in_column = largest_in_lanes<4>(largest_of(column(i)));
-      if (lane % 4 == 0) parts.rows[own_row + i].at[warp % 4] = in_row;
-      if (lane / 4 == 0) parts.columns[own_col + i].at[warp / 4] = in_column;
+      if (at.lane % 4 == 0) parts.rows[at.own_row + i].at[at.warp % 4] = in_row;
+      if (at.lane / 4 == 0) parts.columns[at.own_col + i].at[at.warp / 4] = in_column;
     }
     block_barrier();
     UNROLL for (int i = 0; i < 8; i++) {
-      row_scales.at[i] = scale_for(largest_of(parts.rows[own_row + i]));
-      column_scales.at[i] = scale_for(largest_of(parts.columns[own_col + i]));
-      if (kByRows && own_col == 0 && is_live(i)) store_float(args.row_scales, tile_col * args.rows + row + i, row_scales.at[i]);
-      if (kByColumns && own_row == 0 && is_live(0))
-        store_float(args.column_scales, tile_row * args.cols + col + i, column_scales.at[i]);
+      row_scales.at[i] = scale_for(largest_of(parts.rows[at.own_row + i]));
+      column_scales.at[i] = scale_for(largest_of(parts.columns[at.own_col + i]));
+      if (kByRows && at.own_col == 0 && at.is_live(i))
+        store_float(args.row_scales, at.tile_col * args.rows + at.row + i, row_scales.at[i]);
+      if (kByColumns && at.own_row == 0 && at.is_live(0))
+        store_float(args.column_scales, at.tile_row * args.cols + at.col + i, column_scales.at[i]);
     }
   }
 
   UNROLL for (int r = 0; r < 8; r++)
-    if (kByRows && is_live(r))
-      Packet<Fp8, 8>::pack(values[r] * rough_reciprocal(row_scales.at[r])).store(args.by_rows + (row + r) * args.cols + col);
+    if (kByRows && at.is_live(r))
+      Packet<Fp8, 8>::pack(values[r] * rough_reciprocal(row_scales.at[r])).store(args.by_rows + (at.row + r) * args.cols + at.col);
   UNROLL for (int c = 0; c < 8; c++)
-    if (kByColumns && is_live(0))
-      Packet<Fp8, 8>::pack(column(c) * rough_reciprocal(column_scales.at[c])).store(args.by_columns + (col + c) * args.rows + row);
+    if (kByColumns && at.is_live(0))
+      Packet<Fp8, 8>::pack(column(c) * rough_reciprocal(column_scales.at[c])).store(args.by_columns + (at.col + c) * args.rows + at.row);
 }

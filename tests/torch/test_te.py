@@ -17,7 +17,9 @@ import cupy_rmsnorm.torch as ours
 from cupy_rmsnorm._spec.options import Options
 from cupy_rmsnorm.torch import te
 from cupy_rmsnorm.torch._dispatch import kernels
+from cupy_rmsnorm.torch._dispatch.activation import Activation
 from cupy_rmsnorm.torch._dispatch.request import Request
+from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
 from cupy_rmsnorm.torch._mlp._quantize import quantize
 
 from ..backends import installed
@@ -146,6 +148,32 @@ def test_block_scales(kernel_device, how):
 
 
 @pytest.mark.parametrize(
+    ("name", "dtype", "fp8", "rows", "wants"),
+    [
+        ("swiglu", BF16, torch.float8_e5m2, 200, [True, True, True]),
+        ("clamped_swiglu", torch.float32, E4M3, 72, [False, True, True]),
+        ("gelu", torch.float16, torch.float8_e5m2, 136, [True, False, False]),
+        ("glu", BF16, E4M3, 67, [False, False, True]),
+        ("swiglu", BF16, torch.float8_e5m2, 0, [True, True, True]),
+    ],
+)
+def test_an_activations_backward_in_fp8_has_the_bits_of_two_passes(kernel_device, name, dtype, fp8, rows, wants):
+    activation, scales = Activation.named(name, None), [torch.tensor(s, device=kernel_device) for s in (0.003, 0.07)]
+    hidden = 4 * torch.randn(rows, 144 * (1 + activation.gated), device=kernel_device, dtype=dtype)
+    doutput = torch.randn(144, rows, device=kernel_device, dtype=dtype).t()
+    hidden[3:4, 5], hidden[4:5, -1], doutput[60:61, 130] = torch.inf, torch.nan, -torch.inf
+    output, gradient = activation.backward([hidden], doutput)
+    wanted, magnitudes = quantize(gradient, fp8, (True, wants[0]), "delayed", scales[0])
+    wanted_output = quantize(output, E4M3, (False, wants[1]), "delayed", scales[1])[0].by_columns
+
+    *forms, sums, found_magnitudes = quantized_backward(activation, hidden, doutput, scales, fp8, wants)
+    for found, form in zip(forms, (wanted.by_rows, wanted.by_columns, wanted_output), strict=True):
+        close(found.float(), found[:0].float() if form is None else form.float(), rtol=0, atol=0, equal_nan=True)
+    assert max(found_magnitudes.tolist(), default=0) == magnitudes.max()
+    close(sums.sum(0), gradient.float()[: rows * wants[2]].sum(0), rtol=1e-5, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize(
     "place", ["formula", "emulator", "emulator-staged", pytest.param("gpu", marks=pytest.mark.gpu)]
 )
 def test_the_norm_gives_its_amax_beside_a_given_scale(place):
@@ -209,6 +237,16 @@ def test_delayed_scaling_follows_its_history(fp8_device):
     amaxes = block.state_dict()["fp8_amax_history"][0]
     close(amaxes[[0, 2]], torch.stack([normalised.abs().max(), activated.abs().max()]).float(), rtol=0.05, atol=0)
     assert amaxes[5] == torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x).abs().max()
+
+
+@pytest.mark.parametrize("frozen", ["fc1_weight", "fc2_weight", "fc1_bias"])
+def test_freezing_a_parameter_changes_no_other_gradient_with_delayed_scaling(fp8_device, frozen):
+    block, x = build(fp8_device, 64, 96, 0.1, activation="swiglu", params_dtype=BF16)
+    other, names = copy.deepcopy(block), ["y", "x", *dict(block.named_parameters())]
+    getattr(other, frozen).requires_grad_(False)
+    for _ in range(2):
+        wanted, found = (step(each, x, te.DelayedScaling()) for each in (block, other))
+        close(found, [each for name, each in zip(names, wanted, strict=True) if name != frozen], rtol=0, atol=0)
 
 
 def test_delayed_scaling_resumes_to_the_same_bits(fp8_device):

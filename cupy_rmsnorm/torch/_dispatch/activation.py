@@ -20,6 +20,7 @@ ACTIVATIONS = {
     **{"geglu": ("gelu", True), "glu": ("sigmoid", True), "qgeglu": ("qgelu", True), "reglu": ("relu", True)},
     **{"sreglu": ("srelu", True), "swiglu": ("silu", True), "clamped_swiglu": ("qgelu", True)},
 }
+SCHEMA = "str curve, bool gated, float alpha, float limit, float offset, bool stepwise"  # an Activation's fields
 
 
 class Activation(NamedTuple):
@@ -39,6 +40,11 @@ class Activation(NamedTuple):
             raise ValueError(f"activation_params has {sorted(unknown)}; {name} takes {sorted(defaults) or 'none'}")
         settings: Any = map(float, (defaults | dict(parameters or {})).values())
         return cls(*ACTIVATIONS[name], *settings)
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        """What a kernel has compiled in."""
+        return {"kCurve": f"Curve::k{self.curve.title()}", "kGated": self.gated, "kStepwise": self.stepwise}
 
     def forward(self, *hidden: Tensor) -> Tensor:
         """`hidden` is fc1's output, or its two halves apart."""
@@ -95,17 +101,12 @@ def _blanks(hidden: Sequence[Tensor], doutput: Any, scale: Any, curve: str, gate
 
 
 def _kernel(dtype: torch.dtype, direction: str, cols: int, elements: int, quantizes: bool, *settings: Any) -> Any:
-    activation, name = Activation(*settings), dtype_name(dtype)
-    constants = {"kCols": cols, "kElements": elements, "kCurve": f"Curve::k{activation.curve.title()}"}
-    constants |= {"kGated": activation.gated, "kStepwise": activation.stepwise, "kQuantizes": quantizes}
+    name = dtype_name(dtype)
+    constants = {"kCols": cols, "kElements": elements, "kQuantizes": quantizes, **Activation(*settings).constants}
     return f"activation_{direction}", {"Format": name, "Acc": accumulator(name)}, constants
 
 
-@shown_to_tracers(
-    "Tensor[] hidden, Tensor? doutput, Tensor? scale, str curve, bool gated, float alpha, float limit, float offset, "
-    "bool stepwise",
-    _blanks,
-)
+@shown_to_tracers(f"Tensor[] hidden, Tensor? doutput, Tensor? scale, {SCHEMA}", _blanks)
 def _activation(hidden: Sequence[Tensor], doutput: Tensor | None, scale: Tensor | None, *settings: Any) -> list[Tensor]:
     results, (a, a_pitch) = _blanks(hidden, doutput, scale, *settings), aligned_rows(hidden[0])
     b, b_pitch = aligned_rows(hidden[1]) if len(hidden) == 2 else (a, a_pitch)

@@ -79,14 +79,16 @@ def backward(block: Block, tensors: Named, needs: Collection[str], doutput: Tens
     again = compute_or_show(Request(block.norm, norm, forward_results(block.norm, norm, statistics=True)))
     normalised, needs_fc1 = again.pop("y"), "fc1_weight" in needs
     inputs = parallel.gather(normalised) if needs_fc1 else None  # overlaps the GEMMs of the inputs' gradients
-    dhidden = _through_second_layer(block, tensors, needs, doutput, found) if block.activation else doutput
+    dhidden = summands = doutput
+    if block.activation:
+        dhidden, summands = _through_second_layer(block, tensors, needs, doutput, found)
 
     dfc1 = precision.operand("fc1_gradient", dhidden, (True, needs_fc1))
     gemm = precision.input_gradient(dfc1, precision.weight("fc1_weight", tensors["fc1_weight"], COLUMNS))
     dgathered, dlocal = (dreturned, None) if block.returns_gathered else (None, dreturned)
     dnormalised = parallel.summed(gemm, parallel.overlaps_gradient_scatter, dgathered)  # overlaps fc1's own gradients
     if "fc1_bias" in needs and (block.activation or block.adds_bias):
-        found["fc1_bias"] = delivery.deliver_bias("fc1_bias", dhidden.sum(0))
+        found["fc1_bias"] = delivery.deliver_bias("fc1_bias", summands.sum(0).to(precision.dtype))
     if inputs is not None:
         gemm = precision.weight_gradient(dfc1, precision.operand("fc1_input", inputs.wait(), COLUMNS))
         found["fc1_weight"] = delivery.deliver("fc1_weight", gemm)
@@ -100,14 +102,14 @@ def backward(block: Block, tensors: Named, needs: Collection[str], doutput: Tens
     return found
 
 
-def _through_second_layer(block: Any, tensors: Named, needs: Collection[str], doutput: Tensor, found: Any) -> Tensor:
-    """The gradient of fc1's output. fc2's own go into `found`."""
+def _through_second_layer(block: Any, tensors: Named, needs: Collection[str], doutput: Tensor, found: Any) -> Any:
+    """The gradient of fc1's output, and rows whose sum is its bias's. fc2's own go into `found`."""
     precision, parallel, forms = block.precision, block.parallel, (True, "fc2_weight" in needs)
     hidden = tensors["hidden"] if "hidden" in tensors else _first_layer(block, tensors, _norm_tensors(tensors))[1]
     dfc2 = precision.gathered("fc2_gradient", doutput, forms, parallel)
     gemm = precision.input_gradient(dfc2, precision.weight("fc2_weight", tensors["fc2_weight"], COLUMNS))
     everyone, dactivated = gemm.after_gather(parallel.group) if parallel.overlaps_gather else (None, gemm.run())
-    activated, dhidden = block.activation.backward([hidden], dactivated)
+    activated, dhidden, summands = precision.through(block.activation, hidden, dactivated, needs)
     del dactivated, hidden
     if "fc2_bias" in needs and block.adds_bias:
         found["fc2_bias"] = block.delivery.deliver_bias("fc2_bias", doutput.sum(0))
@@ -115,7 +117,7 @@ def _through_second_layer(block: Any, tensors: Named, needs: Collection[str], do
         dfc2 = dfc2 if everyone is None else precision.with_everyones(dfc2, everyone, forms)
         gemm = precision.weight_gradient(dfc2, precision.operand("fc2_input", activated, COLUMNS))
         found["fc2_weight"] = block.delivery.deliver("fc2_weight", gemm)
-    return dhidden  # type: ignore[no-any-return]
+    return dhidden, summands
 
 
 class BlockFunction(torch.autograd.Function):

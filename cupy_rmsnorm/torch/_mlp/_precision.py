@@ -1,7 +1,7 @@
 """How the operands of the block's GEMMs are prepared: in the activations' dtype, or in FP8 by one of the recipes."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from .._dispatch.kernels import has_kernels
 from .._dispatch.operators import compute_or_show
 from .._dispatch.request import Request, Tensors
 from ._delayed import SLOTS, Amaxes
+from ._fp8_activation import quantized_backward
 from ._gemm import Fp8Gemm, Gemm
 from ._parallel import Parallel
 from ._quantize import BLOCK, E4M3, Fp8, largest_magnitude, quantize, restored
@@ -56,6 +57,11 @@ class Precision:
 
     def activated(self, activation: Activation, hidden: Tensor) -> Any:
         return self.operand("fc2_input", activation.forward(hidden), ROWS)
+
+    def through(self, activation: Activation, hidden: Tensor, doutput: Tensor, needs: Collection[str]) -> Any:
+        """What `operand` takes for fc2's input and fc1's gradient, and rows whose sum is that of the gradient's."""
+        activated, dhidden = activation.backward([hidden], doutput)
+        return activated, dhidden, dhidden
 
     def weight(self, slot: str, weight: Tensor, forms: tuple[bool, bool]) -> Any:
         scale = self.stored_scales.get(slot)
@@ -176,7 +182,18 @@ class Delayed(Current):
     def activated(self, activation: Activation, hidden: Tensor) -> Any:
         return self._recorded("fc2_input", *activation.quantized(hidden, self.scales["fc2_input"]))
 
-    def operand(self, slot: str, matrix: Tensor, forms: tuple[bool, bool], group: Any = None) -> Any:
+    def through(self, activation: Activation, hidden: Tensor, doutput: Tensor, needs: Collection[str]) -> Any:
+        scales = [self.scales["fc1_gradient"], self.scales["fc2_input"]]
+        wants = [name in needs for name in ("fc1_weight", "fc2_weight", "fc1_bias")]
+        by_rows, by_columns, activated, sums, largest = quantized_backward(
+            activation, hidden, doutput, scales, self._format("fc1_gradient"), wants
+        )
+        dhidden = self._recorded("fc1_gradient", by_rows, largest)._replace(by_columns=by_columns)
+        return Fp8(None, activated, None, scales[1]), dhidden, sums
+
+    def operand(self, slot: str, matrix: Tensor | Fp8, forms: tuple[bool, bool], group: Any = None) -> Any:
+        if isinstance(matrix, Fp8):
+            return matrix
         found, largest = quantize(matrix, self._format(slot), forms, "delayed", self.scales[slot])
         return self._recorded(slot, found.by_rows, largest)._replace(by_columns=found.by_columns)
 
