@@ -11,7 +11,7 @@ from torch import Tensor
 from cupy_rmsnorm.torch import te
 
 from .section import Bar, Rows, Section, Table
-from .timing import elapsed_milliseconds
+from .timing import busy_microseconds, elapsed_milliseconds
 
 TOKENS, HIDDEN, FFN, QKV = 8192, 4096, 14336, 6144
 EAGER, INDUCTOR, BF16 = "eager torch, bfloat16", "Inductor, bfloat16", "ours, bfloat16"
@@ -91,8 +91,10 @@ def _measure(make: Callable[[], Any]) -> dict[str, Any]:
             assert (found.float() - wanted).norm() < tolerance * wanted.float().norm(), f"{name} is wrong"
     # In turns, and by the median: these GEMMs run into the GPU's power limit, so the first turns are the quickest.
     turns = [[elapsed_milliseconds(functools.partial(step, name), repeats=5) for name in forwards] for _ in range(7)]
+    busy = busy_microseconds({name: functools.partial(step, name) for name in forwards}, 3)
     return {
         "ms": dict(zip(forwards, torch.tensor(turns).median(0).values.tolist(), strict=True)),
+        "busy_ms": {name: times["all"] / 1000 for name, times in busy.items()},
         "saved_bytes": {name: _saved_bytes(forward, x, block) for name, forward in forwards.items()},
         "loss": {name: _final_loss(name) for name in _RECIPES if isinstance(block, te.LayerNormMLP)},
     }
@@ -101,26 +103,25 @@ def _measure(make: Callable[[], Any]) -> dict[str, Any]:
 def _bars(rows: Rows) -> Iterator[Bar]:
     for row in rows:
         block, times, saved, loss = (row[key] for key in ("name", "ms", "saved_bytes", "loss"))
-        if INDUCTOR in times:
-            yield Bar(f"{block} in bfloat16, time over Inductor's", times[BF16] / times[INDUCTOR], 1.02)
-            yield Bar(f"{block}'s saved bytes, over Inductor's", saved[BF16] / saved[INDUCTOR], 0.999)
+        yield Bar(f"{block} in bfloat16, time over Inductor's", times[BF16] / times[INDUCTOR], 1.02)
+        yield Bar(f"{block}'s saved bytes, over Inductor's", saved[BF16] / saved[INDUCTOR], 0.999)
         if not loss:
             continue
         yield Bar(f"{block} in bfloat16, time over eager torch's", times[BF16] / times[EAGER], 1.0)
         yield Bar(f"{block}'s saved bytes, over eager torch's", saved[BF16] / saved[EAGER], 0.6)
         yield Bar(f"{block} in FP8, speed over bfloat16", times[BF16] / times[FP8], 1.25, at_least=True)
-        if DELAYED in times:
-            yield Bar(f"{block}, delayed scaling's speed over current", times[FP8] / times[DELAYED], 1.05, True)
+        yield Bar(f"{block}, delayed scaling's speed over current", times[FP8] / times[DELAYED], 1.05, True)
         for name in (name for name in loss if name != BF16):
             yield Bar(f"{name}, the loss's distance from bfloat16's", abs(loss[name] / loss[BF16] - 1), 0.02)
 
 
 def _table(rows: Rows) -> Table:
-    yield ["block", "forward plus backward, ms", "saved activations, MB", "small model's loss"]
+    yield ["block", "forward plus backward, ms", "kernels alone, ms", "saved activations, MB", "small model's loss"]
     for row in rows:
         for name, time in row["ms"].items():
             saved, loss = row["saved_bytes"][name], row["loss"].get(name)
-            yield [f"{row['name']}: {name}", f"{time:.2f}", f"{saved / 1e6:.0f}", f"{loss:.4f}" if loss else ""]
+            times = f"{time:.2f}", f"{row['busy_ms'][name]:.2f}"
+            yield [f"{row['name']}: {name}", *times, f"{saved / 1e6:.0f}", f"{loss:.4f}" if loss else ""]
 
 
 _BLOCKS = {

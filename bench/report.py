@@ -84,8 +84,7 @@ def main() -> None:
     for page in DOCS.glob("*.md"):
         page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
     draw_chart(results := json.loads(RESULTS.read_text("utf-8")), DOCS / "bandwidth.png")
-    if "blocks" in results["sections"]:
-        draw_blocks(results, DOCS / "blocks.png")
+    draw_blocks(results, DOCS / "blocks.png")
 
 
 if __name__ == "__main__":
