@@ -1,4 +1,4 @@
-"""python -m bench.report: rewrite the tables and the chart in docs/ from the committed results. Needs no GPU."""
+"""python -m bench.report: rewrite the tables and the charts in docs/ from the committed results. Needs no GPU."""
 
 import json
 import math
