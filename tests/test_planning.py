@@ -95,3 +95,15 @@ def test_every_path_gives_the_same_bits(place, operation, cols):
         with Backend(f"{place}-{limits}") as backend:
             runs.append(compute(backend, case, arrays))
     assert all(same_bits(run[name], runs[0][name]) for run in runs for name in ("y", "rstd", "dx"))
+
+
+@pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_looking_ahead_at_an_odd_width_changes_no_bit(place):
+    case, runs = Case((300, 4099)), []
+    for bytes_per_second in (0.0, 1e13):
+        with Backend(place) as backend:
+            limits = dataclasses.replace(backend.device.limits, l2_bytes=1 << 20, bytes_per_second=bytes_per_second)
+            backend.device.limits = limits
+            assert dict(variants(*case.shape, limits)[0].constants)["kLooksAhead"] == bool(bytes_per_second)
+            runs.append(compute(backend, case, case.arrays()))
+    assert all(same_bits(runs[0][name], runs[1][name]) for name in ("y", "rstd", "dx"))

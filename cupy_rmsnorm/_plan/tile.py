@@ -25,6 +25,11 @@ class GpuLimits:
         """
         return min(max(round(self.bytes_per_second * 1.3e-6 / self.sm_count / 8192), 4), 6) * 8192
 
+    @property
+    def has_fast_memory(self) -> bool:
+        """Whether it outruns a kernel that realigns or strides, as an H200's does and an H100's does not."""
+        return self.bytes_in_flight > 32 << 10
+
 
 class Tile(NamedTuple):
     """The first six are explained in kernels_cu/tile/tile.cuh."""

@@ -113,12 +113,17 @@ class Tiler:
                 is_refused = (is_choosy and tile.threads > limit) or self.may_overwrite_partners(tile)
                 if not is_refused and (fitted := self._fill_sm(tile, registers)):
                     # Neighbours leave too few rows in flight. Looking ahead turns RoPE's 37.1 into 34.7 (H200).
+                    looks_ahead = (has_neighbours and not is_small) or (is_plain and self._realigns_slowly(tile))
                     return fitted._replace(
                         stays_packed=tile.elements * tile.vectors > 16,
-                        looks_ahead=has_neighbours and not is_small,
+                        looks_ahead=looks_ahead,
                         is_last_use=not is_small and self._stays_in_l2,
                     )
         return None
+
+    def _realigns_slowly(self, tile: Tile) -> bool:
+        """Looking ahead turns 41.7 into 38.4 at width 16385, but costs 3% where a warp has a row to itself (H200)."""
+        return "shifted" in self._irregular and tile.warps > 1 and self.gpu.has_fast_memory and not self._stays_in_l2
 
     def backward(self) -> Tile | None:
         """About one block an SM: each block costs a row of partial sums."""
@@ -156,7 +161,7 @@ class Tiler:
     def _works_hard(self) -> bool:
         """Realigning or striding is long work between barriers. It takes all the warps that fit, in separate blocks."""
         # Slower memory is kept busy by fewer warps with more registers: 256 channels first take 79 against 93.
-        is_short = self.layout.cols <= 64 * self.elements and self.gpu.bytes_in_flight <= 32 << 10
+        is_short = self.layout.cols <= 64 * self.elements and not self.gpu.has_fast_memory
         return (self.transposed and not is_short) or "shifted" in self._irregular
 
     def _walker_candidates(self) -> Iterator[Tile]:
