@@ -10,7 +10,10 @@ SANITIZED = CUPY_RMSNORM_TEST_SANITIZED=1
 # sanitize and asan run in this interpreter, so that they also work where nothing can be installed.
 RUN ?= $(BIN)/python
 
-.PHONY: demo test test-thorough test-downloads lint bench sanitize asan
+# What test-versions tries besides: the oldest torch, the oldest that can fuse, and the newest.
+TORCH_VERSIONS ?= 2.6 2.7 newest
+
+.PHONY: demo test test-thorough test-downloads test-versions lint bench sanitize asan
 
 demo: $(VENV)/.runtime
 	$(BIN)/python -m cupy_rmsnorm
@@ -23,6 +26,16 @@ test-thorough: $(VENV)/.tools
 
 test-downloads: $(VENV)/.tools
 	$(BIN)/python -m pytest -m download
+
+test-versions: $(TORCH_VERSIONS:%=test-torch-%)
+
+# Each gets an environment of its own under build/versions. uv shares the files that they have in common.
+test-torch-%: $(VENV)/.tools
+	$(BIN)/uv venv --quiet --allow-existing build/versions/torch-$*
+	$(BIN)/uv pip install --quiet --python build/versions/torch-$* \
+		$(if $(filter newest,$*),--upgrade-package torch torch,'torch==$*.*') --editable '.[bench,test]'
+	$(BIN)/uv pip install --quiet --python build/versions/torch-$* --no-deps timm megatron-core
+	build/versions/torch-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/torch tests/test_saved.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

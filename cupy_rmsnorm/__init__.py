@@ -33,7 +33,7 @@ from ._neighbours import (
 from ._runtime.warming import warm_up
 from ._spec.results import AddGradients, AddModulatedGradients, GatedGradients, Gradients, ModulatedGradients, Quantized
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "AddGradients",
     "AddModulatedGradients",

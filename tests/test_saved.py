@@ -9,7 +9,9 @@ from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
 
+from . import saved_models
 from .backends import installed
+from .torch.common import scaled_mm
 
 DATA = Path(__file__).with_name("data")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -76,3 +78,70 @@ def test_a_patched_model_and_its_report(programs):
     ours.unpatch(model)
     assert type(model[0]) is torch.nn.RMSNorm
     close(output_and_gradient(model, programs["x"]), tuple(programs["results"]["patched"]))
+
+
+@pytest.fixture
+def saved(monkeypatch):
+    """Version 0.2 saved these on the CPU with torch 2.13. Each is a file's bytes, beside an input and the results."""
+    monkeypatch.setattr("torch._scaled_mm", scaled_mm)
+    with installed("emulator"):
+        yield torch.load(DATA / "saved_by_0.2.pt", weights_only=False)
+
+
+def opened(data):
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="fusing needs torch 2.7")
+def test_a_fused_model_still_fuses(saved):
+    model = opened(saved["fused"])
+    close(output_and_gradient(model, saved["x"]), tuple(saved["results"]["fused"]))
+    assert type(model[0]) is saved_models.Block
+    large = torch.ones(2, 1 << 16, 32)
+    with torch.no_grad():
+        model[0](large)
+    assert "with the residual add" in [entry.note for entry in model[0]._cupy_rmsnorm_fusion.ledger]
+    ours.unpatch(model)
+    assert not [name for module in model.modules() for name in vars(module) if "cupy" in name or name == "forward"]
+    close(output_and_gradient(model, saved["x"]), tuple(saved["results"]["fused"]))
+
+
+def test_a_fused_models_report(saved):
+    report = opened(saved["report"])
+    assert [list(part) for part in (report.patched, report.left, report.fused, report.unfused)] == saved[
+        "report_entries"
+    ]
+    assert all(entry.note.removeprefix("with ") in str(report) for entry in report.patched + report.fused)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch does not open programs that a later torch saved")
+def test_exported_programs_with_the_newer_options(saved):
+    assert ours.te  # importing it registers the block's operator
+    program, block = (torch.export.load(io.BytesIO(saved[name])).module() for name in ("exported", "exported_block"))
+    close(output_and_gradient(program, saved["x"]), tuple(saved["results"]["exported"]))
+    close(block(saved["x"].bfloat16()), saved["results"]["exported_block"])
+
+
+TE_OPTIONS = {"device": "cpu", "params_dtype": torch.bfloat16, "normalization": "RMSNorm"}
+
+
+@pytest.mark.parametrize("name", ["mlp", "linear"])
+def test_blocks_with_delayed_scalings_state(saved, name):
+    if name == "mlp":
+        fresh = ours.te.LayerNormMLP(32, 16, activation="swiglu", **TE_OPTIONS)
+    else:
+        fresh = ours.te.LayerNormLinear(32, 16, **TE_OPTIONS)
+    fresh.load_state_dict(opened(saved[f"delayed_{name}_state"]))
+    for block in (opened(saved[f"delayed_{name}"]), fresh):
+        with ours.te.autocast(recipe=opened(saved["recipe"])):
+            found = output_and_gradient(block, saved["x"].bfloat16())
+        close(found, tuple(saved["results"][f"delayed_{name}"]))
+
+
+def test_a_block_with_fp8_weights(saved):
+    with ours.te.fp8_model_init():
+        fresh = ours.te.LayerNormMLP(32, 16, activation="swiglu", **TE_OPTIONS).requires_grad_(False)
+    fresh.load_state_dict(opened(saved["fp8_weights_state"]))
+    for block in (opened(saved["fp8_weights"]), fresh):
+        with ours.te.autocast():
+            close(block(saved["x"].bfloat16()), saved["results"]["fp8_weights"])

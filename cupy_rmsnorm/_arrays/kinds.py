@@ -187,7 +187,7 @@ class TorchKind(ForeignKind):
             raise TypeError(f"{label} is not a plain strided tensor; use cupy_rmsnorm.torch")
         if _is_traced(torch):
             raise RuntimeError(f"{label} is being traced, and the trace would miss this call; use cupy_rmsnorm.torch")
-        check_storage(label, array)
+        _check_memory(label, array)
         values, dtype = array.detach().resolve_neg(), dtype_name(array.dtype)
         # Older versions export no FP8.
         capsule = torch.utils.dlpack.to_dlpack(values.view(torch.uint8) if dtype in FP8_LARGEST else values)
@@ -218,7 +218,7 @@ _by_type: dict[type, Kind] = {}
 
 
 def kind_of(label: str, array: Any) -> Kind:
-    return _by_type.get(type(array)) or _by_type.setdefault(type(array), _find_kind(label, array))
+    return _by_type.get(type(array)) or _find_kind(label, array)
 
 
 def to_numpy(label: str, array: Any) -> Any:
@@ -231,7 +231,7 @@ def to_numpy(label: str, array: Any) -> Any:
     if kind is NUMPY:
         return kind.view(label, array, 0).owner
     if kind is TORCH:
-        check_storage(label, array)
+        _check_memory(label, array)
         array = array.detach().cpu()
     elif kind.device(label, array) != HOST:
         return cupy().from_dlpack(array).get()
@@ -240,11 +240,12 @@ def to_numpy(label: str, array: Any) -> Any:
 
 
 def _find_kind(label: str, array: Any) -> Kind:
+    """Only a kind that follows from the class is remembered. Any other's instances may offer different interfaces."""
     if isinstance(array, (np.ndarray, np.generic, list, tuple)):
-        return NUMPY
+        return _by_type.setdefault(type(array), NUMPY)
     for module, name, kind in (("cupy", "ndarray", CUPY), ("torch", "Tensor", TORCH)):
         if isinstance(array, getattr(sys.modules.get(module), name, ())):
-            return kind
+            return _by_type.setdefault(type(array), kind)
     if type(array).__name__.endswith("Tracer"):
         raise TypeError(f"{label} is being traced by JAX; use cupy_rmsnorm.jax inside jit, grad and vmap")
     # Through DLPack, Numba's stream could not be made to wait for a write.
@@ -280,6 +281,13 @@ def _has_storage(tensor: Any) -> bool:
     except RuntimeError:  # as the tensors of torch.func raise
         return False
     return True
+
+
+def _check_memory(label: str, tensor: Any) -> None:
+    check_storage(label, tensor)
+    # The address of a view of such a tensor is just its offset.
+    if tensor.numel() and _has_storage(tensor) and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
+        raise ValueError(f"{label} has no memory, as under torch.func.functionalize; use cupy_rmsnorm.torch")
 
 
 def _namespace(array: Any) -> Any:

@@ -16,7 +16,7 @@ _LINEAR_ATTENTION |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "s
 _MORE = {"Qwen3Next": _EXPERTS | _LINEAR_ATTENTION | {"layer_types": ["full_attention"] * 2}}
 
 
-def small_model(family):
+def small_model(family, **config):
     transformers = pytest.importorskip("transformers")
     if family == "T5":
         config = transformers.T5Config(
@@ -25,7 +25,9 @@ def small_model(family):
         config.decoder_start_token_id = 0
         return transformers.T5ForConditionalGeneration(config)
     kind = getattr(transformers, "Gemma3TextConfig" if family == "Gemma3" else f"{family}Config")
-    return getattr(transformers, f"{family}ForCausalLM")(kind(**_TOKENS, **_SIZES, **_HEADS, **_MORE.get(family, {})))
+    return getattr(transformers, f"{family}ForCausalLM")(
+        kind(**_TOKENS | _SIZES | _HEADS | _MORE.get(family, {}) | config)
+    )
 
 
 def timm():

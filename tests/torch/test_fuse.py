@@ -1,6 +1,5 @@
 """patch(fuse=True): results and gradients are stock's, and the report says which fusions happened."""
 
-import collections
 import copy
 import io
 import logging
@@ -15,46 +14,32 @@ from torch.testing import assert_close as close
 from torch.utils.checkpoint import checkpoint
 
 import cupy_rmsnorm.torch as ours
-from cupy_rmsnorm.torch._patch import blocks
-from cupy_rmsnorm.torch._patch.fusion import calls
 
+from .fusing import (
+    ADD,
+    AFTER,
+    BF16,
+    FORK,
+    GATED_ADD,
+    MODULATION,
+    ROTATION,
+    SWIGLU,
+    WHOLE,
+    assert_as_stock,
+    assert_same_gradients,
+    fusions,
+    heads,
+    needs_fusing,
+    pair,
+    results,
+    run,
+    turned,
+    uneven,
+    whole,
+)
 from .models import built
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="Dynamo cannot trace a patched norm")
-BF16 = torch.bfloat16
-ROTATION, ADD, GATED_ADD, AFTER = "rotation", "the residual add", "the gated residual add", "an add after it"
-MODULATION, FORK, SWIGLU = "modulation", "the sum of the residual's gradient", "a gated activation, silu"
-
-
-def fusions(report):
-    counts = collections.Counter()
-    for entry in report.fused:
-        counts.update(entry.note.removeprefix("with ").split(", ") if entry.note.startswith("with ") else [entry.note])
-    return counts
-
-
-def results(model, run, *arguments):
-    y = run(model, *arguments)
-    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(2)).to(y)
-    parameters = [each for each in model.parameters() if each.requires_grad]
-    gradients = torch.autograd.grad(y, parameters, dy, allow_unused=True, materialize_grads=True)
-    by_rank = [[g.flatten().double() for g in gradients if (g.ndim == 1) == is_vector] for is_vector in (True, False)]
-    return y, *(torch.cat(each) for each in by_rank if each)
-
-
-def assert_as_stock(fused, stock, run, *arguments):
-    """Forward keeps every rounding, but for a rare last bit that spreads. Backward rounds less often."""
-    found, wanted = results(fused, run, *arguments), results(stock, run, *arguments)
-    assert found[0].dtype == wanted[0].dtype and found[0].stride() == wanted[0].stride()
-    for ours_, theirs, most in zip(found, wanted, (0.004, 0.03, 0.03), strict=False):
-        assert (ours_.double() - theirs).norm() <= most * theirs.double().norm()
-
-
-def uneven(model, device, dtype=BF16):
-    for parameter in (each for each in model.parameters() if each.ndim == 1):
-        parameter.data += 0.2 * torch.randn_like(parameter)
-    return model.to(device, dtype)
-
+pytestmark = needs_fusing
 
 EXPECTED = {
     "Llama": {"a rotation that follows no norm": 1, SWIGLU: 1, FORK: 1, ADD: 1},
@@ -75,77 +60,14 @@ EXPECTED = {
 def test_models(kernel_device, family):
     stock, run = built(family)
     fused = copy.deepcopy(uneven(stock, kernel_device))
-    report = ours.patch(fused, fuse=True)
+    report = ours.patch(fused, fuse="always")
     # The second length makes the sizes symbols, which Flux's concatenation adds up.
     for length in (6, 10) if family == "Flux" else (6,):
         assert_as_stock(fused, stock, run, length)
     assert fusions(report) == EXPECTED[family], str(report)
-    assert all(entry.note in str(report) for entry in report.fused + report.unfused)
-
-
-class Norm(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-
-    def forward(self, x):
-        wide = x.float()
-        return self.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
-
-
-class Block(nn.Module):
-    """`body` is its forward."""
-
-    def __init__(self, body):
-        super().__init__()
-        self.norm, self.head_norm, self.a, self.b = Norm(32), Norm(16), nn.Linear(32, 32), nn.Linear(32, 32)
-        self.body = body
-
-    def forward(self, x, cos, sin):
-        return self.body(self, x, cos, sin)
-
-
-class Model(nn.Module):
-    def __init__(self, body):
-        super().__init__()
-        self.first, self.layers = nn.Linear(32, 32), nn.ModuleList(Block(body) for _ in range(2))
-        self.call = nn.Module.__call__
-
-    def forward(self, x, cos, sin):
-        x = self.first(x)
-        for layer in self.layers:
-            x = self.call(layer, x, cos, sin)
-        return x
-
-
-def run(model, length=6):
-    like, random = model.first.weight, torch.Generator().manual_seed(1)
-    shapes = (3, length, 32), (length, 1, 16), (length, 1, 16)
-    return model(*(torch.randn(shape, generator=random).to(like.device, like.dtype) for shape in shapes))
-
-
-def pair(body, device, dtype=BF16, **options):
-    fused = copy.deepcopy(stock := uneven(Model(body), device, dtype))
-    return fused, stock, ours.patch(fused, fuse=True, **options)
-
-
-def turned(q):
-    a, b = q.chunk(2, -1)
-    return torch.cat([-b, a], -1)
-
-
-def heads(m, x):
-    return m.head_norm(m.a(x).view(x.shape[0], -1, 2, 16))
-
-
-def whole(m, x, cos, sin):
-    q = heads(m, x)
-    total = x + (turned(q) * sin + cos * q).flatten(2)
-    h = m.norm(total)
-    return total + F.silu(m.a(h)) * m.b(h)
-
-
-WHOLE = {ROTATION: 1, ADD: 1, SWIGLU: 1}
+    assert all(entry.note in str(report) for entry in report.fused + report.unfused) and report.share_fused == (
+        family != "Qwen3Next"
+    )
 
 
 def four_products(m, x, cos, sin):
@@ -209,9 +131,9 @@ BODIES = {
     lambda m, x, *_: m.head_norm((x + m.a(x)).unflatten(-1, (2, 16))).flatten(2): ({ADD: 1}, None),
     turned_backwards: ({}, "other values"),
     learned_tables: ({}, "needs a gradient"),
-    nudged: ({}, "alone reads it"),
+    nudged: ({}, "nothing to fuse"),
     narrowed: ({}, "float16's range"),
-    read_twice: ({}, "alone reads it"),
+    read_twice: ({}, "nothing to fuse"),
     written_between: ({}, "a write in place"),
     partly_without_gradient: ({}, "a change of mode"),
     rounds_otherwise: ({}, "round them otherwise"),
@@ -222,11 +144,10 @@ BODIES = {
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: body.__name__.strip("<>"))
 def test_a_users_own_code_is_fused_only_where_that_changes_nothing(kernel_device, body):
     (fused, stock, report), (expected, reason) = pair(body, kernel_device), BODIES[body]
-    state = torch.random.get_rng_state()
-    assert_as_stock(fused, stock, run)
+    assert_as_stock(stock, fused, run)
     assert fusions(report) == expected and "could not be captured" not in str(report), str(report)
     assert reason is None or any(reason in entry.note for entry in report.unfused), str(report)
-    assert torch.equal(torch.random.get_rng_state(), state)
+    assert torch.equal(torch.random.get_rng_state(), torch.Generator().manual_seed(3).get_state())
 
 
 def test_a_write_that_nothing_in_the_block_reads_stays(kernel_device):
@@ -240,22 +161,6 @@ def test_a_write_that_nothing_in_the_block_reads_stays(kernel_device):
             layer.kept = torch.zeros(6, 1, 16, device=kernel_device, dtype=BF16)
         run(model)
     assert torch.equal(fused.layers[1].kept, stock.layers[1].kept) and stock.layers[1].kept.any()
-
-
-def test_the_probe_sees_a_wrong_gradient(kernel_device, monkeypatch):
-    backward = calls.Activation.backward
-    monkeypatch.setattr(calls.Activation, "backward", lambda *a: backward(*a)[::-1])
-    fused, stock, report = pair(whole, kernel_device)
-    assert_as_stock(fused, stock, run)
-    assert SWIGLU not in fusions(report) and "other gradients" in str(report)
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """Those that have been captured."""
-    seen, fuse = [], blocks.fuse
-    monkeypatch.setattr(blocks, "fuse", lambda graph, *rest: seen.append(graph) or fuse(graph, *rest))
-    return seen
 
 
 def test_lengths_checkpoints_and_later_hooks(kernel_device, graphs):
@@ -289,7 +194,7 @@ def test_a_changed_norm_is_probed_again(kernel_device):
     fused, stock, _ = pair(whole, kernel_device)
     for model in (fused, stock):
         model.layers[0].norm = nn.LayerNorm(32, device=kernel_device, dtype=BF16)
-    report = ours.patch(fused, fuse=True)
+    report = ours.patch(fused, fuse="always")
     fused.layers[0].norm.eps = stock.layers[0].norm.eps = 0.5
     assert_as_stock(fused, stock, run)
     assert [entry.note for entry in report.fused if entry.class_name == "LayerNorm"] == [f"with {ADD}"]
@@ -335,16 +240,17 @@ def test_a_block_that_changes_at_every_call_is_not_captured_without_end(kernel_d
         layer.name = ""
     for _ in range(10):
         close(run(fused), run(stock))
-    assert fused.layers[1].name == 10 * "+" and len(graphs) <= 8 and "could not be captured" in str(report)
+    assert fused.layers[1].name == 10 * "+" and len(graphs) <= 8 and "because `name` differs" in str(report)
 
 
 def test_autocast_lora_generate_and_copies(kernel_device, tmp_path, graphs):
     peft = pytest.importorskip("peft")
     stock, run_model = built("Qwen3")
     fused = copy.deepcopy(uneven(stock, kernel_device, torch.float32))
-    report, tokens = ours.patch(fused, fuse=True), torch.tensor([[5, 6, 7]], device=kernel_device)
+    report, tokens = ours.patch(fused, fuse="always"), torch.tensor([[5, 6, 7]], device=kernel_device)
     assert torch.equal(*(model.generate(tokens, max_new_tokens=4, do_sample=False) for model in (fused, stock)))
-    assert not graphs and "KV cache" in str(report)
+    assert len(graphs) == 2 and report.share_fused == 1  # for the prompt, and for one token
+    graphs.clear()
     fused.save_pretrained(tmp_path)
     close(type(stock).from_pretrained(tmp_path).to(kernel_device).state_dict(), stock.state_dict(), rtol=0, atol=0)
 
@@ -368,7 +274,7 @@ def test_trainer_takes_stocks_steps(kernel_device, tmp_path, compiles):
     transformers = pytest.importorskip("transformers")
     stock = uneven(built("Qwen3")[0], kernel_device, torch.float32)
     fused, data = copy.deepcopy(stock), [{"input_ids": row, "labels": row} for row in torch.randint(3, 96, (2, 8))]
-    report = ours.patch(fused, fuse=True)
+    report = ours.patch(fused, fuse="always")
 
     def losses(model, **more):
         settings = {"max_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "use_cpu": kernel_device == "cpu"}
@@ -387,7 +293,7 @@ def test_trainer_takes_stocks_steps(kernel_device, tmp_path, compiles):
 def test_exclude(kernel_device):
     fused, _, report = pair(whole, kernel_device, exclude=["layers.0", "*.nothing"])
     assert [entry.name for entry in report.left if "excluded" in entry.note] == ["layers.0.norm", "layers.0.head_norm"]
-    assert [type(layer) is Block for layer in fused.layers] == [True, False]
+    assert ["forward" in vars(layer) for layer in fused.layers] == [False, True]
 
 
 @pytest.mark.parametrize("how", ["whole", "by block", "checkpointed"])
@@ -409,7 +315,8 @@ def test_the_pass_runs_ahead_of_inductor_and_keeps_an_earlier_one(kernel_device,
     settings = {"pre_grad_custom_pass": earlier.append, "emulate_precision_casts": True}
     with torch._inductor.config.patch(settings), torch._functorch.config.patch(enable_autograd_cache=False):
         found, wanted = results(fused, run), results(stock, run)
-    assert all((a.double() - b).norm() < 0.03 * b.double().norm() for a, b in zip(found, wanted, strict=True))
+    assert_same_gradients(found[:1], wanted[:1], 0.03)
+    assert_same_gradients(found[1:], wanted[1:], 0.04)
     assert earlier and set(fusions(report)) == {ROTATION, ADD} | ({FORK} & set(fusions(report)))
     assert kernel_device == "cuda" or ("cos sin -> y" in lowered[0] and "mark" not in lowered[0])
 

@@ -62,6 +62,10 @@ class Activation(NamedTuple):
             output = self.formula(*(leaves := [each.detach().requires_grad_() for each in hidden]))
         return [output.detach(), *torch.autograd.grad(output, leaves, doutput)][-2:]
 
+    def gradients_by_formula(self, halves: Sequence[Tensor], doutput: Tensor) -> list[Tensor]:
+        """Those of a gated activation's two halves, in torch's own operations, which can be batched and derived."""
+        return list(torch.func.vjp(self.formula, *halves)[1](doutput))
+
     def halves(self, hidden: Sequence[Tensor]) -> Sequence[Any]:
         return hidden if len(hidden) == 2 else hidden[0].tensor_split(2, -1) if self.gated else (hidden[0], None)
 

@@ -17,12 +17,27 @@ from .operators import dispatch, library, run
 from .request import Request, Tensors, present
 
 NO_FP8_GRADIENT = "rms_norm_fp8 has no gradient; call it under torch.no_grad(), or detach its inputs"
+_WRITTEN_IN_PLACE = (
+    "cupy_rmsnorm's norm keeps its input for backward, where a norm that works on a float32 copy does not. If that "
+    "input is later written, as in `x += f(norm(x))`, write `x = x + f(norm(x))`, or pass memory_efficient=True, which "
+    "keeps the output instead."
+)
 
 
 def needs_derivative(tensors: Tensors) -> bool:
     if is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values()):
         return True
     return tangents_are_possible() and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors.values())
+
+
+def saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
+    """Autograd's own error names no cause, and the model's own norm may not have needed the tensor."""
+    try:
+        return ctx.saved_tensors  # type: ignore[no-any-return]
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        raise RuntimeError(f"{error}\n{_WRITTEN_IN_PLACE}") from None
 
 
 def refuse_tables_gradients(tensors: Tensors) -> None:
@@ -158,7 +173,7 @@ class Forward(_Dispatching):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         incoming = present(ctx.tape.outputs, gradients)
-        return None, *ctx.tape.backward(ctx.saved_tensors, incoming, ctx.needs_input_grad[1:])
+        return None, *ctx.tape.backward(saved_tensors(ctx), incoming, ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:

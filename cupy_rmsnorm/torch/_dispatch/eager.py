@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from ..._spec.options import from_text
-from .autograd import Tape
+from .autograd import Tape, saved_tensors
 from .internals import direct_apply, guards_suffice, is_plain, is_watched
 from .kernels import Run, kernel_call, picker, prepared, remember
 from .operators import dispatch
@@ -91,7 +91,7 @@ class CupyNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        call, saved = ctx.call, ctx.saved_tensors
+        call, saved = ctx.call, saved_tensors(ctx)
         key: tuple[Any, ...] = (call, ctx.needs_input_grad)
         # Saved tensors are checked too: hooks, and assigning to .data, can change their layout.
         tensors = gradients + saved

@@ -2,9 +2,14 @@
 
 import contextlib
 import functools
+import inspect
+import logging
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import os
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -77,15 +82,67 @@ def constant_under_dynamo(function: _F) -> _F:
     return function
 
 
-@constant_under_dynamo
-def may_be_exporting() -> bool:
-    """Torch 2.6 cannot tell exporting from compiling."""
-    return bool(getattr(torch.compiler, "_is_exporting_flag", True))
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it stands for a batch or carries a tangent, so that only torch's own operations can read it."""
+    return bool(transforms_are_active() or tangents_are_possible() or is_legacy_batched(tensor))
 
 
-@constant_under_dynamo
-def is_exporting() -> bool:
-    return bool(getattr(torch.compiler, "_is_exporting_flag", False))
+def has_function_mode() -> bool:
+    """Whether a TorchFunctionMode is active, other than the one behind `torch.set_default_device`."""
+    if not torch._C._len_torch_function_stack():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return not all(type(mode) is torch.utils._device.DeviceContext for mode in modes)
+
+
+def compiler_is_waiting() -> bool:
+    """Whether this frame runs eagerly inside compiled code, so that Dynamo would trace the frames that it calls."""
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def attention_backends() -> tuple[bool, ...]:
+    """What `sdpa_kernel` allows. The public functions that ask take four times as long."""
+    flags = torch._C
+    return (
+        flags._get_flash_sdp_enabled(),
+        flags._get_mem_efficient_sdp_enabled(),
+        flags._get_cudnn_sdp_enabled(),
+        flags._get_math_sdp_enabled(),
+    )
+
+
+# ---- Checkpoints.
+
+_top_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def packing_hook() -> Callable[..., Any] | None:
+    """What autograd hands its saved tensors to now. Torch 2.7 can tell only that there is something."""
+    if _top_saving_hooks is not None:
+        hooks = _top_saving_hooks(True)
+        return hooks and hooks[0]  # type: ignore[no-any-return]
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return None
+    except RuntimeError:
+        return _unknown_hook
+
+
+def _unknown_hook() -> None:
+    """Stands for a hook that torch cannot name."""
+
+
+def checkpoint_of(hook: Callable[..., Any]) -> tuple[object, bool] | None:
+    """For a hook of torch's non-reentrant checkpoint: its record of one forward, and whether that is being recomputed."""
+    hook = inspect.unwrap(hook)
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if hook.__qualname__.startswith("_recomputation_hook.") and "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    if hook.__qualname__.startswith("_checkpoint_hook.") and "frame" in cells:
+        return cells["frame"].cell_contents, False
+    return None
 
 
 # ---- Tensors and modules.
@@ -171,41 +228,250 @@ def is_fixed_size(size: Any) -> bool:
     return isinstance(size, int) or bool(size.node.expr.is_Integer)
 
 
-def submodules(module: torch.nn.Module) -> list[Any]:
-    """All below it, in a third of the time of `modules()`."""
-    found = [module]
-    for each in found:
-        found += [child for child in each._modules.values() if child is not None]
-    return found[1:]
+def size_expression(size: torch.SymInt) -> Any:
+    """In SymPy, with what the guards have fixed so far put in."""
+    return size.node.expr
 
 
-def has_hooks(modules: Sequence[Any]) -> bool:
-    """Whether calling one of them runs more than its class's forward."""
-    if torch.nn.modules.module._has_any_global_hook():
-        return True
-    for each in modules:
-        if each._forward_hooks or each._forward_pre_hooks or each._backward_hooks or each._backward_pre_hooks:
-            return True
-        if "forward" in each.__dict__:
-            return True
-    return False
+# The entries of a module's `__dict__` that hold its hooks, and the one that holds its children.
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+CHILDREN = "_modules"
+REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
+_global_hooks = operator.attrgetter(*(f"_global{name}" for name in HOOKS))
 
 
-def capture_errors() -> tuple[type[Exception], ...]:
-    errors = torch._dynamo.exc
-    return errors.TorchDynamoException, errors.FailOnRecompileLimitHit
+def has_global_hooks() -> bool:
+    return any(_global_hooks(torch.nn.modules.module))
 
 
-def without_new_graphs(function: _F) -> _F:
-    """It runs the graphs that Dynamo has for it, and as it is where none fits."""
-    return torch._dynamo.run(function)  # type: ignore[arg-type, no-any-return]
+# The functions by which Dynamo's graphs enter a transform.
+TRANSFORM_ENTRIES = {f"_{kind}_increment_nesting" for kind in ("vmap", "grad", "jvp", "func")}
+TRANSFORM_ENTRIES |= {"_enter_dual_level", "enter_dual_level", "_make_dual", "make_dual"}
+# Matrix products, and the note that torch takes when a forward makes a module, as in `nn.Softmax(-1)(x)`.
+PLAIN_PRIVATE_FUNCTIONS = ("_grouped_mm", "_scaled_mm", "_int_mm", "_log_api_usage_once")
 
 
-def whole_graphs() -> Any:
-    """A context in which Dynamo does not cut a graph at DDP's buckets, which only a compiled backward needs."""
-    if torch.nn.parallel.DistributedDataParallel._active_ddp_module is None:
-        return contextlib.nullcontext()
-    return torch._dynamo.config.patch(optimize_ddp=False)
+class ModeSwitches(NamedTuple):
+    """The functions by which Dynamo's graphs enter and leave a `with`."""
+
+    set_grad_enabled: Callable[..., Any]
+    enter_autocast: Callable[..., Any]
+    exit_autocast: Callable[..., Any]
+
+
+def mode_switches() -> ModeSwitches:
+    autocast = torch.amp.autocast_mode
+    return ModeSwitches(torch._C._set_grad_enabled, autocast._enter_autocast, autocast._exit_autocast)
+
+
+def operator_name(target: object) -> str | None:
+    """Such as "aten::add", if it is a registered operator. A higher-order one is not."""
+    if isinstance(target, torch._ops.OpOverload):
+        target = target.overloadpacket
+    return target._qualified_op_name if isinstance(target, torch._ops.OpOverloadPacket) else None
+
+
+def operator_writes(target: object) -> bool:
+    """Whether it is a registered operator that may write into an argument."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return any(operator_writes(getattr(target, name)) for name in target.overloads() if "out" not in name)
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def is_compilers_own_operator(namespace: str, name: str) -> bool:
+    """Whether Dynamo writes it in place of something else: an assertion, a collective or a change of stream."""
+    is_assertion = namespace == "aten" and name.startswith(("_assert", "_functional_assert", "sym_constrain_range"))
+    return is_assertion or "c10d" in namespace or namespace in ("prims", "inductor", "streams", "profiler", "_dtensor")
+
+
+# ---- Driving Dynamo.
+
+# A setting that a version lacks is one whose behaviour that version lacks too.
+_DYNAMO_SETTINGS = {
+    "allow_unspec_int_on_nn_module": True,  # so that layers which differ in an int share a graph
+    "specialize_float": False,
+    "specialize_int": False,
+    "automatic_dynamic_shapes": True,
+    "assume_static_by_default": True,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # a parameter can change while its module's dict does not
+    "rewrite_assert_with_torch_assert": False,
+    "trace_numpy": False,
+    "suppress_errors": False,
+    "fake_tensor_cache_enabled": False,  # with symbolic sizes, filling it takes as long as all the work that it could save
+    "optimize_ddp": False,  # only a compiled backward needs its graph cut at DDP's buckets
+}
+_LATER_DYNAMO_SETTINGS = {
+    "use_recursive_dict_tags_for_guards": False,
+    "enable_dynamo_decompositions": False,
+    "record_runtime_overhead": False,
+}
+_LOGGERS = ("torch._dynamo", "torch._subclasses", "torch.fx.experimental")
+_MARKS = "_dynamo"  # how the names of Dynamo's attributes on a tensor start
+
+
+@contextlib.contextmanager
+def dynamo_settings(dynamic_sources: str) -> Iterator[None]:
+    """Other threads wait to compile until these are undone. `dynamic_sources` match the ints that start as symbols."""
+    import torch._dynamo
+    from torch.fx.experimental import _config as shapes
+
+    config = torch._dynamo.config
+    later = {name: value for name, value in _LATER_DYNAMO_SETTINGS.items() if hasattr(config, name)}
+    with (
+        torch._dynamo.convert_frame.compile_lock,
+        config.patch(_DYNAMO_SETTINGS | later),
+        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        torch.compiler.config.patch(dynamic_sources=dynamic_sources),  # type: ignore[attr-defined]
+        torch.compiler.set_stance("default"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def dynamo_kept_quiet() -> Iterator[None]:
+    """Dynamo and its fake tensors log a failed trace as a warning or an error."""
+    names = [name for name in logging.root.manager.loggerDict if name.startswith(_LOGGERS)]
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, names):
+            stack.callback(setattr, logger, "disabled", logger.disabled)
+            logger.disabled = True
+        yield
+
+
+def dynamo_is_disabled() -> bool:
+    return bool(torch._dynamo.config.disable) or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+
+
+@contextlib.contextmanager
+def symbolic_axes(tensor: Tensor, axes: Sequence[int]) -> Iterator[None]:
+    """Dynamo starts these as symbols. The tensor's own marks, such as a static address, are put aside meanwhile."""
+    attributes = vars(tensor)
+    own = {name: attributes.pop(name) for name in list(attributes) if _MARKS in name}
+    try:
+        torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
+        yield
+    finally:
+        for name in [name for name in attributes if _MARKS in name]:
+            del attributes[name]
+        attributes.update(own)
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """As a node of a graph. A cache marks its memory so, for a later torch.compile, and Dynamo refuses to trace that."""
+    if type(tensor) in PLAIN_TYPES:  # and not the trace's example
+        torch._dynamo.mark_static_address(tensor)
+
+
+@contextlib.contextmanager
+def calling_as_eager(gets_eager_answer: Callable[[str], bool]) -> Iterator[None]:
+    """Code that asks whether it is being compiled or exported hears no, if the function says so of its module's name."""
+    from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+    from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
+
+    questions = [torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting]
+    questions += [torch._utils.is_compiling, torch._dynamo.external_utils.is_compiling]
+    call = InstructionTranslatorBase.call_function
+
+    def call_as_eager(frame: Any, function: Any, args: Any, kwargs: Any) -> None:
+        called = getattr(function, "value", None)
+        if any(called is each for each in questions) and gets_eager_answer(frame.f_globals.get("__name__") or ""):
+            frame.push(ConstantVariable.create(False))
+        elif called is torch._dynamo.mark_static_address and len(args) == 1 and not kwargs:
+            call(frame, TorchInGraphFunctionVariable(mark_static_address), args, kwargs)
+        elif torch.__version__ < "2.11" and _is_callable_object(function):
+            # These versions would guard on its address, and each layer has its own attention processor.
+            frame.push(function.call_method(frame, "__call__", args, kwargs))
+        else:
+            call(frame, function, args, kwargs)
+
+    with mock.patch.object(InstructionTranslatorBase, "call_function", call_as_eager):
+        yield
+
+
+def _is_callable_object(variable: Any) -> bool:
+    is_object = type(variable.realize()) is torch._dynamo.variables.UserDefinedObjectVariable
+    return is_object and inspect.isfunction(inspect.getattr_static(type(variable.value), "__call__", None))
+
+
+@contextlib.contextmanager
+def logging_once_at_once() -> Iterator[None]:
+    """A call such as `logger.warning_once(text)` is made while it is traced. After that it would do nothing anyway."""
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.misc import LoggingLoggerVariable
+
+    call = LoggingLoggerVariable.call_method
+
+    def call_or_log(self: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if not name.endswith("_once") or kwargs or not all(each.is_python_constant() for each in args):
+            return call(self, tx, name, args, kwargs)
+        getattr(self.value, name)(*(each.as_python_constant() for each in args))
+        return ConstantVariable.create(None)
+
+    with mock.patch.object(LoggingLoggerVariable, "call_method", call_or_log):
+        yield
+
+
+@contextlib.contextmanager
+def changing_example_arguments(change: Callable[[torch.fx.Node, object], object]) -> Iterator[None]:
+    """`change` sees each argument with which Dynamo works out a node's example. The graph keeps the true ones."""
+    run_node = torch._dynamo.utils.run_node
+
+    def run_changed(tracer: Any, node: torch.fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
+        args, kwargs = (
+            [change(node, each) for each in args],
+            {name: change(node, each) for name, each in kwargs.items()},
+        )
+        return run_node(tracer, node, tuple(args), kwargs, module)
+
+    with mock.patch.object(torch._dynamo.utils, "run_node", run_changed):
+        yield
+
+
+def example_float(number: torch.SymFloat) -> float | None:
+    return number.node.hint  # type: ignore[no-any-return]
+
+
+def trace_drew_python_random_numbers() -> bool:
+    """Asked from a backend. Dynamo would pass those to the graph as tensors."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return bool(InstructionTranslator.current_tx().output.random_calls)
+
+
+class Guards:
+    """Dynamo's test of whether the one trace of a function serves a call. It takes the arguments by name."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+        self._manager = entry.guard_manager
+        self._check = self._manager.root.check
+        self._traced = function  # the entry lives as long as its code does
+
+    def hold(self, arguments: dict[str, Any]) -> bool:
+        return self._manager.cache_entry is not None and self._check(arguments)
+
+    @property
+    def have_lapsed(self) -> bool:
+        """Whether an object that they know by its address has died, or torch.compiler.reset has been called."""
+        return self._manager.cache_entry is None
+
+    def first_failure(self, arguments: dict[str, Any]) -> str:
+        """As source code, or in Dynamo's words. Where one test of sizes fails, Dynamo lists them all."""
+        tests = [each.partition("#")[0].strip() for each in self._manager.check_verbose(arguments).verbose_code_parts]
+        names = {**(self._manager.closure_vars or {}), "L": arguments, "G": self._traced.__globals__}
+        for test in tests[:-1]:
+            with contextlib.suppress(Exception):  # it may be no expression, or ask for what the arguments lack
+                if not eval(test, names):
+                    return str(test)
+        return str(tests[-1]) if tests else ""
+
+
+def traced_function(function: types.FunctionType, run_graph: Callable[..., Any]) -> Callable[..., Any]:
+    """What Dynamo would run for it: code that gathers the graph's inputs, calls it, and repeats the side effects."""
+    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+    (graph_name,) = (name for name in entry.code.co_names if name.startswith("__compiled_fn"))
+    function.__globals__[graph_name] = run_graph
+    return types.FunctionType(entry.code, function.__globals__)
 
 
 def inductor() -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from ..._spec.operands import forward_results
 from ..._spec.options import from_text
 from . import autograd, internals, kernels, operators
 from .eager import recorded_call
+from .exporting import may_be_exporting
 from .formula import Formula
 from .internals import PLAIN_TYPES, guards_suffice
 from .kernels import prepared
@@ -101,7 +102,7 @@ def _compiled(options: str, tensors: dict[str, Tensor], results: tuple[str, ...]
     inputs = {name: tensor for name, tensor in tensors.items() if name not in results}
     given, signature = [*inputs.values()], signature_of(inputs, results)
     is_plain = all(type(tensor) in PLAIN_TYPES for tensor in tensors.values())
-    if len(inputs) == len(tensors) or not is_plain or internals.may_be_exporting():
+    if len(inputs) == len(tensors) or not is_plain or may_be_exporting():
         found = operators.run(given, signature, options)
         return _copied({name: found[number] for number, name in enumerate(results)}, tensors)
     blanks = operators.results_for(given, signature, options)

@@ -10,7 +10,8 @@ from torch.compiler import is_compiling
 from ..._spec.options import checked_options
 from ..._spec.overlap import check_storage
 from .._dispatch.activation import Activation
-from .._dispatch.internals import is_exporting, is_plain
+from .._dispatch.exporting import is_exporting
+from .._dispatch.internals import is_plain
 from .._dispatch.norm import specialised
 from . import _operator
 from ._context import Context, state

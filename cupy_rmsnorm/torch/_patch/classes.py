@@ -1,5 +1,6 @@
-"""Giving a module a subclass of its own class, with another forward, and taking that away again."""
+"""Giving a module another forward, also where a wrapper has kept its own, and taking that away again."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -7,90 +8,96 @@ from typing import Any
 
 import torch
 
-from .._dispatch.internals import may_be_exporting
+from .._dispatch.exporting import may_be_exporting
+from .._dispatch.internals import constant_under_dynamo
 
-FUSION = "_cupy_rmsnorm_fusion"
+FUSION = "_cupy_rmsnorm_fusion"  # the attribute with what the modules of one patch(fuse=True) share
+BLOCK = "_cupy_rmsnorm_block"
 _MODULE_ATTRIBUTES = vars(torch.nn.Module()).keys()
+_BLOCKS_FORWARD = "_block_forward"  # how the name of its code ends
+_MOST_WRAPPERS = 5
+_captures: list[None] = []  # Dynamo's lock lets only one thread trace
+
+Replace = Callable[[types.MethodType], None]
 
 
-class Swapped(torch.nn.Module):
-    """Goes in front of a module's own class, in a subclass of the same name: initialisers match on that."""
-
-    _unpatched_class: Any
-    _own_attributes: tuple[str, ...] = (FUSION,)
-    _cupy_rmsnorm_fusion: Any = None  # what the modules of one patch(fuse=True) share
-
-    def _ask_for_fusion(self) -> None:
-        """While Dynamo traces it. Norms ask as well as blocks, since a graph may break between the two."""
-        if self._cupy_rmsnorm_fusion is not None and not may_be_exporting():
-            self._cupy_rmsnorm_fusion.mark_graph()
-
-    def _restore(self) -> None:
-        for name in self._own_attributes:
-            vars(self).pop(name, None)
-        # If another library has subclassed it since, as FSDP does, the class stays and forward falls through.
-        if "_unpatched_class" in vars(type(self)):
-            become(self, self._unpatched_class)
+@contextlib.contextmanager
+def capturing() -> Iterator[None]:
+    _captures.append(None)
+    try:
+        yield
+    finally:
+        _captures.pop()
 
 
-@functools.cache
-def swapped_class(original: Any, front: type[Swapped], call: Callable[..., Any]) -> type:
-    """Its forward is `call(module, original, args, kwargs)`."""
-    own = original.forward
+@constant_under_dynamo
+def is_capturing() -> bool:
+    """Whether the trace that is under way is ours, and not that of the user's torch.compile."""
+    return bool(_captures)
+
+
+def ask_for_fusion(module: Any) -> None:
+    """While the user's torch.compile traces it. Norms ask as well as blocks, since a graph may break between the two."""
+    if not (is_capturing() or may_be_exporting()) and (fusion := getattr(module, FUSION, None)) is not None:
+        fusion.mark_graph()
+
+
+def forward_like(original: Any, call: Callable[..., Any], is_blocks: bool = False) -> Callable[..., Any]:
+    """A forward that looks like the class's own, and runs `call(module, original, args, kwargs)`."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return call(self, original, args, kwargs)
 
+    # Dynamo keeps its graphs, and its limit on them, with a function's code, so each class gets its own.
+    code = forward.__code__.replace(co_name=original.__name__ + (_BLOCKS_FORWARD if is_blocks else "_forward"))
     # To TorchScript, which compiles the source that `wraps` points to, it must have that source's globals too.
-    names = getattr(own, "__globals__", {})
-    code = renamed(forward.__code__, f"{original.__name__}_forward")
-    wrapper = functools.wraps(own)(types.FunctionType(code, names, closure=forward.__closure__))
-    members = {"__module__": original.__module__, "__qualname__": original.__qualname__, "_unpatched_class": original}
-    ignored = [*getattr(original, "__jit_ignored_attributes__", ()), *front._own_attributes]
-    members |= {"__jit_ignored_attributes__": ignored, "forward": wrapper}
-    return type(original)(original.__name__, (front, original), members)  # type: ignore[no-any-return]
+    names = getattr(original.forward, "__globals__", {})
+    return functools.wraps(original.forward)(types.FunctionType(code, names, closure=forward.__closure__))
 
 
-def renamed(code: types.CodeType, name: str) -> types.CodeType:
-    """Dynamo keeps its graphs, and its limit on them, with a function's code, and the sizes that vary by its name."""
-    return code.replace(co_name=name)
+def is_block_forward(value: object) -> bool:
+    function = value.__func__ if isinstance(value, types.MethodType) else None
+    return isinstance(function, types.FunctionType) and function.__code__.co_name.endswith(_BLOCKS_FORWARD)
 
 
 def become(module: torch.nn.Module, new_class: Any) -> None:
-    keepers = list(keepers_of_forward(module))
+    keepers = list(keepers_of_forward(module, type(module).forward))
     module.__class__ = new_class
     for replace in keepers:
         replace(types.MethodType(new_class.forward, module))
 
 
-def keepers_of_forward(module: torch.nn.Module) -> Iterator[Callable[[Any], None]]:
-    """For each place where a wrapper keeps the module's bound forward, a function that puts another there.
+def keepers_of_forward(module: torch.nn.Module, function: Callable[..., Any] | None) -> Iterator[Replace]:
+    """For each place where a wrapper keeps this function bound to the module, a function that puts another there.
 
-    Offloading libraries keep it in an attribute, in a closure, or in an object that the module holds.
+    Offloading libraries keep it in an attribute, in a closure, or in an object that the module holds. None stands for
+    the forward that `patch` gives a block.
     """
-
-    def search(holder: Any, depth: int) -> Iterator[Callable[[Any], None]]:
-        for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-            put: Any = functools.partial(holder.__setitem__, key) if not isinstance(holder, tuple) else None
-            if isinstance(value, types.CellType):
-                put, value = functools.partial(setattr, value, "cell_contents"), getattr(value, "cell_contents", None)
-            if (
-                isinstance(value, types.MethodType)
-                and value.__self__ is module
-                and value.__func__ is type(module).forward
-            ):
-                yield from [put] if put else []
-            elif depth and not (holder is vars(module) and key in _MODULE_ATTRIBUTES):
-                for inner in _insides(value):
-                    yield from search(inner, depth - 1)
-
-    return search(vars(module), 5) if "forward" in vars(module) else iter(())
+    if "forward" not in vars(module):
+        return
+    own = {name: value for name, value in vars(module).items() if name not in (*_MODULE_ATTRIBUTES, FUSION, BLOCK)}
+    places = [(functools.partial(vars(module).__setitem__, name), value) for name, value in own.items()]
+    for _ in range(_MOST_WRAPPERS + 1):
+        others = []
+        for replace, value in places:
+            is_bound = isinstance(value, types.MethodType) and value.__self__ is module
+            if is_bound and (value.__func__ is function if function else is_block_forward(value)):
+                yield replace
+            else:
+                others += _places_in(value)
+        places = others
 
 
-def _insides(value: Any) -> list[Any]:
+def _places_in(value: object) -> list[tuple[Any, object]]:
+    """What a dict, a list, a closure or an object holds, each with a function that replaces it."""
     if isinstance(value, (dict, list)):
-        return [value] if len(value) < 64 else []
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(functools.partial(value.__setitem__, key), item) for key, item in items] if len(value) < 64 else []
     if isinstance(value, (torch.nn.Module, torch.Tensor, type, types.ModuleType)):
         return []
-    closure = getattr(getattr(value, "func", value), "__closure__", None)
-    return [each for each in (closure, getattr(value, "__dict__", None)) if isinstance(each, (tuple, dict))]
+    cells = getattr(getattr(value, "func", value), "__closure__", None)
+    places = _places_in(attributes) if isinstance(attributes := getattr(value, "__dict__", None), dict) else []
+    for cell in cells if isinstance(cells, tuple) else ():
+        with contextlib.suppress(ValueError):  # the cell is empty
+            places.append((functools.partial(setattr, cell, "cell_contents"), cell.cell_contents))
+    return places

@@ -72,6 +72,12 @@ class Observer(TorchFunctionMode):
         hooks["__getattr__"] = hooks["__getattribute__"]
         self._stand_in: Any = object.__new__(type(original)(original.__name__, (original,), hooks))
 
+    @property
+    def native(self) -> str | None:
+        """The norm of torch's that the forward has called, if all else that it called is views."""
+        others = self.called - set(_VIEWS.split())
+        return others.pop() if others in ({"layer_norm"}, {"rms_norm"}) else None
+
     def run(
         self, inputs: Sequence[Tensor], free_axes: list[int], draw: Callable[[str], Tensor], attributes: dict[str, Any]
     ) -> tuple[Any, collections.Counter[Any]]:

@@ -1,5 +1,6 @@
 """A patched norm's class, and its forward."""
 
+import functools
 import logging
 from typing import Any, NamedTuple
 
@@ -7,24 +8,30 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
+from .._dispatch.exporting import is_exporting
 from .._dispatch.internals import guards_suffice, own_parameters
 from .._dispatch.kernels import has_kernels, prepared, share
-from .classes import Swapped, swapped_class
+from . import sizes
+from .classes import FUSION, ask_for_fusion, become, forward_like, is_capturing
 from .recipe import Settings
 from .verdict import Verdict, judge, refusal
 
 # The first is pickled: Settings as a dict. Version 0.1 kept its whole recipe there; the rest is ignored.
 OPTIONS, _STATE, _PROBES = "_cupy_rmsnorm", "_cupy_rmsnorm_state", "_cupy_rmsnorm_probes"
+_OWN_ATTRIBUTES = (OPTIONS, _STATE, _PROBES, FUSION)
 _MOST_PROBES = 16
 
 
 class _State(NamedTuple):
     verdict: Verdict
     settings: Settings
+    least_bytes: tuple[int, int]  # without a gradient and with one. Its own forward is faster on a smaller input
 
 
-class Patched(Swapped):
-    _own_attributes = (OPTIONS, _STATE, _PROBES, *Swapped._own_attributes)
+class Patched(torch.nn.Module):
+    """Goes in front of a norm's own class, in a subclass of the same name: initialisers match on that."""
+
+    _unpatched_class: Any
     _cupy_rmsnorm_state: _State | None = None
 
     def extra_repr(self) -> str:
@@ -43,13 +50,31 @@ class Patched(Swapped):
 
 
 def adopt(module: Any, verdict: Verdict, settings: Settings) -> _State:
-    state = _State(verdict.under(settings), settings)
+    verdict = verdict.under(settings)
+    native = verdict.recipe.native if verdict.recipe and settings.skips_small else None
+    state = _State(verdict, settings, sizes.least_bytes_of_a_norm(native))
     vars(module).update({OPTIONS: settings._asdict(), _STATE: state})
     return state
 
 
+@functools.cache
 def patched_class(original: Any) -> type:
-    return swapped_class(original, Patched, _call)
+    members = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__jit_ignored_attributes__": [*getattr(original, "__jit_ignored_attributes__", ()), *_OWN_ATTRIBUTES],
+        "_unpatched_class": original,
+        "forward": forward_like(original, _call),
+    }
+    return type(original)(original.__name__, (Patched, original), members)  # type: ignore[no-any-return]
+
+
+def restore(module: Patched) -> None:
+    for name in _OWN_ATTRIBUTES:
+        vars(module).pop(name, None)
+    # If another library has subclassed it since, as FSDP does, the class stays and forward falls through.
+    if "_unpatched_class" in vars(type(module)):
+        become(module, module._unpatched_class)
 
 
 def _blank(original: type) -> Any:
@@ -71,7 +96,9 @@ def _call(module: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, A
     # Hooks may keep this forward after `unpatch`, and then the module has no state.
     state = getattr(module, _STATE, None)
     if state is not None and guards_suffice() and len(args) == 1 and not kwargs:
-        verdict = state[0]
+        verdict, _, least_bytes = state
+        if least_bytes[1] and _is_smaller(args[0], least_bytes[is_grad_enabled()]):
+            return original.forward(module, *args)
         known = prepared.get((state, is_grad_enabled(), torch.is_autocast_enabled()))
         if known and verdict.forward is original.forward and verdict.watch.settings_hold(module):
             x, weight = args[0], own_parameters(module).get(verdict.recipe.weight)
@@ -82,10 +109,16 @@ def _call(module: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, A
     return original.forward(module, *args, **kwargs) if y is None else y
 
 
+def _is_smaller(x: object, least_bytes: int) -> bool:
+    return type(x) is Tensor and not x.is_nested and x.nbytes < least_bytes
+
+
 def _on_kernels(module: Any, original: Any, state: _State, args: tuple[Any, ...], kwargs: Any) -> Tensor | None:
     """None for a call that the module's own forward must answer, or refuse."""
     given = [*args, *kwargs.values()]
     if not given or not all(each is None or _is_served(each) for each in given):
+        return None
+    if state.settings.skips_small and _own_forward_is_faster(state, given[0]):
         return None
     if (tensors := _tensors(module, original, state.verdict)) is None:
         if is_dynamo_compiling():
@@ -101,11 +134,23 @@ def _on_kernels(module: Any, original: Any, state: _State, args: tuple[Any, ...]
         return None
     norm = recipe.norm(x, gate, weight, state.settings.memory_efficient)
     if is_dynamo_compiling():
-        module._ask_for_fusion()
+        ask_for_fusion(module)
     y = recipe.apply(norm, x, gate, weight, bias)
     if guards_suffice() and recipe.is_usual and own_parameters(module).get(recipe.weight) is weight:
         share((norm, is_grad_enabled()), (state, is_grad_enabled(), torch.is_autocast_enabled()), x, weight)
     return y
+
+
+def _own_forward_is_faster(state: _State, x: Tensor | None) -> bool:
+    """Inductor fuses a small norm into its neighbours, which no call of ours can match.
+
+    A checkpoint's recomputation must decide as its forward did, so this does not depend on who is watching.
+    """
+    if x is None or x.is_nested:
+        return False
+    if is_dynamo_compiling():
+        return not (is_capturing() or is_exporting()) and sizes.is_surely_small_for_inductor(x)
+    return _is_smaller(x, state.least_bytes[is_grad_enabled()])
 
 
 def _is_served(x: Any) -> bool:

@@ -269,4 +269,5 @@ class Prober:
             ranks=tuple(ranks),
             least_sizes=tuple((*key, least) for key, least in self.observer.least_sizes.items()),
             widened_dtypes=widened,
+            native=self.observer.native,
         )

@@ -75,7 +75,8 @@ class Reads:
             if isinstance(value, types.FunctionType):
                 self.may_call(value)
             if is_plain_value(value) or isinstance(value, (*CONTAINERS, types.FunctionType)):
-                seen = dict(value) if isinstance(value, dict) else copy.copy(value)
+                # A subclass may build its values as they are read, as transformers' table of activations does.
+                seen = dict(dict.items(value)) if isinstance(value, dict) else copy.copy(value)
                 return self.outside.append((holder, name, path, seen))
             if attribute is None or isinstance(value, torch.Tensor) or not hasattr(value, attribute):
                 return

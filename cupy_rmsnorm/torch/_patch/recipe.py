@@ -17,6 +17,7 @@ class Settings(NamedTuple):
     memory_efficient: bool = False
     layer_norms: bool = False
     exact: bool = True
+    skips_small: bool = False  # as fuse=True does
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Recipe:
     offset_is_rounded: bool = False  # to the weight's dtype
     rounding: str = "once"
     output: str = "input"  # its dtype: that, "promoted" with the weight's, or "narrow weight" as in T5
+    native: str | None = None  # "layer_norm" or "rms_norm", if the module's own forward launches nothing else
 
     # The calls on which it was seen to be right. Any other goes to the module's own forward.
     dtypes: tuple[tuple[Any, ...], ...] = ()  # of the input, the gate and the parameters; None where absent

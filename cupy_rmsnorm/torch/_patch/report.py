@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 
@@ -11,15 +12,83 @@ class Entry(NamedTuple):
     note: str  # what it computes, or why it was left
 
 
+class Place(NamedTuple):
+    """A module, by its path below a block."""
+
+    path: str
+    class_name: str
+
+
+class Finding(NamedTuple):
+    """What the fusion pass did at one place, or why it did nothing."""
+
+    place: Place
+    note: str
+    is_fused: bool
+    is_alone: bool = False  # it is a norm with nothing next to it
+
+
+@dataclasses.dataclass
+class Record:
+    """The calls of all blocks of one class."""
+
+    is_part: bool
+    blocks: int = 0
+    fused: int = 0
+    unfused: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # by reason
+
+    @property
+    def calls(self) -> int:
+        return self.fused + self.unfused.total()
+
+
 class Ledger(dict[Entry, bool]):
-    """What the fusion pass has looked at so far, and whether it fused it."""
+    """What the fusion pass has looked at so far, and whether it fused it. An entry's name starts with its block's class."""
+
+    was_compiled = False  # by the user, so that its calls are not seen here
+
+    def __init__(self) -> None:
+        self.records: dict[str, Record] = {}  # by class
+        self._lone_norms: set[Entry] = set()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Ledger, (), vars(self), None, iter(self.items())
+
+    def __getattr__(self, name: str) -> object:
+        """Version 0.2 pickled the entries alone."""
+        if name not in ("records", "_lone_norms"):
+            raise AttributeError(name)
+        Ledger.__init__(self)
+        return vars(self)[name]
+
+    def record_of(self, class_name: str, is_part: bool) -> Record:
+        return self.records.setdefault(class_name, Record(is_part))
+
+    def add_refusal(self, class_name: str, reason: str) -> None:
+        self[Entry(class_name, class_name, reason)] = False
+
+    def add_findings(self, block: str, findings: Iterable[Finding]) -> None:
+        for (path, class_name), note, is_fused, is_alone in findings:
+            entry = Entry(".".join(filter(None, (block, path))), class_name or block, note)
+            self[entry] = is_fused
+            if is_alone:
+                self._lone_norms.add(entry)
+
+    def fused(self) -> list[Entry]:
+        return [entry for entry, is_fused in self.items() if is_fused]
+
+    def unfused(self) -> list[Entry]:
+        """A norm that has something fused into it in training may stand alone in inference. That is no news."""
+        fused = {entry.name for entry in self.fused()}
+        entries = [entry for entry, is_fused in self.items() if not is_fused]
+        return [entry for entry in entries if entry not in self._lone_norms or entry.name not in fused]
 
 
 @dataclasses.dataclass(frozen=True)
 class PatchReport:
     """`left` has the modules that are named like norms, or nearly compute one, but were not taken.
 
-    With `fuse=True`, `fused` and `unfused` fill as the model runs. Blocks that share a graph share their entries.
+    With `fuse`, the rest fills as the model runs. Blocks that share a graph share their entries.
     """
 
     patched: tuple[Entry, ...]
@@ -28,24 +97,79 @@ class PatchReport:
 
     @property
     def fused(self) -> tuple[Entry, ...]:
-        return tuple(entry for entry, is_fused in (self.ledger or {}).items() if is_fused)
+        return () if self.ledger is None else tuple(self.ledger.fused())
 
     @property
     def unfused(self) -> tuple[Entry, ...]:
-        return tuple(entry for entry, is_fused in (self.ledger or {}).items() if not is_fused)
+        """What the pass saw and did not fuse, and each reason for which calls ran a block's own forward."""
+        if self.ledger is None:
+            return ()
+        calls = [Entry(name, name, reason) for name, each in self.ledger.records.items() for reason in each.unfused]
+        return (*self.ledger.unfused(), *calls)
+
+    @property
+    def share_fused(self) -> float:
+        """Of all calls of blocks so far, from 0 to 1. A call that ran by parts, or that you compiled, is not fused."""
+        fused, calls = self._counts()
+        return fused / calls if calls else 0.0
+
+    def _counts(self) -> tuple[int, int]:
+        records = [] if self.ledger is None else [each for each in self.ledger.records.values() if not each.is_part]
+        return sum(each.fused for each in records), sum(each.calls for each in records)
 
     def __str__(self) -> str:
-        lines = [f"Patched {len(self.patched)} norms and left {len(self.left)}."]
-        parts = {"patched": self.patched, "left": self.left, "fused": self.fused, "did not fuse": self.unfused}
-        for verb, entries in parts.items():
-            groups = collections.defaultdict(list)
-            for name, class_name, note in entries:
-                groups[class_name, note].append(name or "the model itself")
-            for (class_name, note), names in groups.items():
-                lines.append(f"  {verb} {len(names)} {class_name} ({names[0]}{', ...' * (len(names) > 1)}): {note}")
-        if self.ledger is not None and not self.ledger:
-            lines.append("  Nothing is fused until the model has run on a GPU.")
-        return "\n".join(lines)
+        heading = f"Patched {len(self.patched)} norms and left {len(self.left)}."
+        lines = [*_grouped("patched", self.patched), *_grouped("left", self.left)]
+        if self.ledger is not None:
+            heading += f" {self._summary(self.ledger)}"
+            lines += _about_blocks(self.ledger)
+        return "\n".join([heading, *lines])
+
+    def _summary(self, ledger: Ledger) -> str:
+        if calls := self._counts()[1]:
+            return f"{self.share_fused:.0%} of {calls:,} block calls ran fused."
+        if ledger.was_compiled:
+            return (
+                "The model is compiled, so its calls are not counted, and a graph from Inductor's cache is not shown."
+            )
+        if ledger:
+            return "Its calls were not counted."
+        return "No block has run yet." if ledger.records else "It has no block with a norm in it to fuse."
 
 
-Entry.__module__ = Ledger.__module__ = PatchReport.__module__ = __package__
+def _grouped(verb: str, entries: Iterable[Entry]) -> Iterator[str]:
+    groups = collections.defaultdict(list)
+    for name, class_name, note in entries:
+        groups[class_name, note].append(name or "the model itself")
+    for (class_name, note), names in groups.items():
+        examples = names[0] if len(names) == 1 else f"{names[0]}, ..."
+        yield f"  {verb} {len(names)} {class_name} ({examples}): {note}"
+
+
+def _about_blocks(ledger: Ledger) -> Iterator[str]:
+    fused, unfused = ledger.fused(), ledger.unfused()
+    for class_name, record in ledger.records.items():
+        if record.calls:
+            yield f"  {record.blocks} × {class_name}{', as parts of other blocks' if record.is_part else ''}"
+            yield from _entries("fused", fused, class_name)
+            yield from _entries("not fused", unfused, class_name)
+            for reason, count in record.unfused.most_common():
+                yield f"    {count:,} {'call' if count == 1 else 'calls'} ran unfused: {reason}."
+    shown = {class_name for class_name, record in ledger.records.items() if record.calls}
+    for verb, entries in (("fused", fused), ("not fused", unfused)):
+        for entry in entries:
+            if entry.name.partition(".")[0] not in shown:
+                yield f"  {verb}: {entry.name or entry.class_name}, {entry.note}"
+
+
+def _entries(verb: str, entries: Iterable[Entry], block: str) -> Iterator[str]:
+    paths = collections.defaultdict(list)
+    for entry in entries:
+        owner, _, path = entry.name.partition(".")
+        if owner == block:
+            paths[entry.note].append(path or "its own forward")
+    for note, places in paths.items():
+        yield f"    {verb} in {' and '.join(places)}: {note}"
+
+
+Entry.__module__ = Ledger.__module__ = PatchReport.__module__ = Record.__module__ = __package__

@@ -3,13 +3,13 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 
 from ..._spec.options import one_of
-from .classes import FUSION, Swapped, become, keepers_of_forward
-from .patched import Patched, adopt, patched_class
+from .classes import FUSION, become, keepers_of_forward
+from .patched import Patched, adopt, patched_class, restore
 from .recipe import Settings
 from .report import Entry, PatchReport
 from .verdict import Verdict, judge, refusal
@@ -18,8 +18,8 @@ _NAMED_LIKE_A_NORM = re.compile(r"(?i)rms|norm(?!al)")
 
 
 def patch(
-    model: Any, *, memory_efficient: bool = False, layer_norms: bool = False, exact: bool = True, fuse: bool = False,
-    exclude: str | Iterable[str] = (),
+    model: Any, *, memory_efficient: bool = False, layer_norms: bool = False, exact: bool = True,
+    fuse: bool | Literal["always"] = False, exclude: str | Iterable[str] = (),
 ) -> PatchReport:  # fmt: skip
     """Put every RMSNorm of a model, or of a diffusers pipeline, on our kernels, in place, and report what was done.
 
@@ -27,17 +27,38 @@ def patch(
     does and round as it does. Its parameters, hooks and state-dict keys stay as they are.
 
     `layer_norms` also takes LayerNorms, and `exact=False` norms that round otherwise in 16 bits. `fuse` implies
-    `layer_norms`, and folds into each norm what stands next to it. `exclude` is glob patterns: a module whose name
-    matches is left, with all below it. Gated norms ignore `memory_efficient`. A second call replaces the first.
+    `layer_norms`, and folds into each norm what stands next to it, in calls that are large enough to gain; "always" does
+    so in every call. `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms
+    ignore `memory_efficient`. A second call replaces the first.
     """
-    flags = {"layer_norms": layer_norms, "exact": exact, "fuse": fuse}
-    layer_norms, exact, fuse = (one_of(name, value, (False, True)) for name, value in flags.items())
+    layer_norms, exact = one_of("layer_norms", layer_norms, (False, True)), one_of("exact", exact, (False, True))
+    fuse = one_of("fuse", fuse, (False, True, "always"))
     if fuse and torch.__version__ < "2.7":
-        raise RuntimeError(f"fuse is True, which needs torch 2.7; this is {torch.__version__}")
-    settings, roots = Settings(bool(memory_efficient), layer_norms or fuse, exact), _roots(model)
+        raise RuntimeError(f"fuse is {fuse!r}, which needs torch 2.7; this is {torch.__version__}")
+    settings = Settings(bool(memory_efficient), layer_norms or bool(fuse), exact, skips_small=fuse is True)
+    roots = _roots(model)
     excluded = _excluded(roots, [exclude] if isinstance(exclude, str) else list(exclude))
     unpatch(model)
-    patched, left = [], []
+    patched, left = _patch_norms(roots, settings, excluded)
+    if not fuse:
+        return PatchReport(patched, left)
+
+    from .blocks import Fusion  # it imports Dynamo, which takes a second
+
+    fusion = Fusion(is_always=fuse == "always")
+    for name, root in roots.items():
+        fusion.take_blocks_of(root, name, excluded)
+    for _, module in _named_modules(roots):
+        if isinstance(module, Patched) and module not in excluded:
+            vars(module)[FUSION] = fusion
+    return PatchReport(patched, left, fusion.ledger)
+
+
+def _patch_norms(
+    roots: Mapping[str, torch.nn.Module], settings: Settings, excluded: set[torch.nn.Module]
+) -> tuple[tuple[Entry, ...], tuple[Entry, ...]]:
+    """The entries of those that were patched, and of those that were left."""
+    patched, left = [], {}
     for name, module in _named_modules(roots):
         original = cast(Any, module._unpatched_class if isinstance(module, Patched) else type(module))
         verdict = refusal(original, "it is excluded") if module in excluded else _verdict(module, original)
@@ -45,28 +66,25 @@ def patch(
             adopt(module, verdict, settings)
             if not isinstance(module, Patched):
                 become(module, patched_class(original))
-            patched.append(Entry(name, original.__name__, verdict.recipe.summary(memory_efficient)))
+            patched.append(Entry(name, original.__name__, verdict.recipe.summary(settings.memory_efficient)))
         elif verdict.is_near or any(_NAMED_LIKE_A_NORM.search(each.__name__) for each in original.__mro__):
-            left.append(Entry(name, original.__name__, verdict.reason))
-    if not fuse:
-        return PatchReport(tuple(patched), tuple(left))
-
-    from .blocks import Fusion  # it imports Dynamo, which takes a second
-
-    fusion = Fusion()
-    for root in roots.values():
-        fusion.take_blocks_of(root, excluded)
-    for _, module in _named_modules(roots):
-        if isinstance(module, Patched) and module not in excluded:
-            vars(module)[FUSION] = fusion
-    return PatchReport(tuple(patched), tuple(left), fusion.ledger)
+            left[module] = Entry(name, original.__name__, verdict.reason)
+    # A wrapper such as AdaLN is named like a norm too, but the norm inside it has been taken.
+    not_wrappers = [
+        entry for module, entry in left.items() if not any(isinstance(m, Patched) for m in module.children())
+    ]
+    return tuple(patched), tuple(not_wrappers)
 
 
 def unpatch(model: Any) -> None:
     """Undo `patch`."""
     for _, module in _named_modules(_roots(model)):
-        if isinstance(module, Swapped):
-            module._restore()
+        if isinstance(module, Patched):
+            restore(module)
+        elif FUSION in vars(module):
+            from . import blocks
+
+            blocks.restore(module)
 
 
 def _roots(model: Any) -> dict[str, torch.nn.Module]:
@@ -99,6 +117,6 @@ def _verdict(module: torch.nn.Module, original: Any) -> Verdict:
         return refusal(original, "it already runs on these kernels")
     if next(module.children(), None) is not None:
         return refusal(original, "it has submodules")
-    if "forward" in vars(module) and next(keepers_of_forward(module), None) is None:
+    if "forward" in vars(module) and next(keepers_of_forward(module, type(module).forward), None) is None:
         return refusal(original, "its forward has been replaced")
     return judge(module, original, at_rest=True)[0]

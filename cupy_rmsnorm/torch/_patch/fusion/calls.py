@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._dispatch.activation import Activation
 from ..._dispatch.autograd import dense
 from ..._dispatch.eager import norm_beside_residual
-from ..._dispatch.internals import direct_apply, is_watched
+from ..._dispatch.internals import direct_apply, is_transformed, is_watched
 from ..._dispatch.norm import Norm
 from ..._dispatch.route import normalize
 
@@ -35,8 +35,9 @@ class _GatedActivation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, doutput: Tensor) -> Any:
         halves, doutput = ctx.saved_tensors, dense(doutput)
-        if torch.is_grad_enabled():
-            return None, *torch.func.vjp(ctx.activation.formula, *halves)[1](doutput)
+        # The kernel has no derivative of its own, and cannot read a batch of gradients.
+        if torch.is_grad_enabled() or is_transformed(doutput):
+            return None, *ctx.activation.gradients_by_formula(halves, doutput)
         return None, *ctx.activation.backward(halves, doutput)
 
 

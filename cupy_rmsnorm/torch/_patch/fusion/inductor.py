@@ -12,13 +12,14 @@ from torch.fx import Graph
 from ..._dispatch import internals
 from ..._dispatch.operators import library
 from ..report import Ledger
-from . import fuse
+from .driver import fuse
 
 # The operator does nothing, and is gone once the graph has been traced further.
 library.define("mark(str ledger) -> ()")
 library.impl("mark", lambda ledger: None, "CompositeImplicitAutograd")
 mark = torch.ops.cupy_rmsnorm.mark.default
 ledgers: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
+_SOURCE = Path(__file__).parents[2]
 _config, _CustomGraphPass = internals.inductor()
 
 
@@ -32,13 +33,14 @@ def take_marks(graph: Graph) -> list[Ledger]:
 
 class _Pass(_CustomGraphPass):  # type: ignore[misc, valid-type]
     def __init__(self, earlier: Any) -> None:
-        self.earlier = [*earlier] if isinstance(earlier, (list, tuple)) else [earlier] * (earlier is not None)
+        passes = earlier if isinstance(earlier, (list, tuple)) else [earlier]
+        self.earlier = [each for each in passes if each is not None]
 
     def __call__(self, graph: Graph) -> None:
         for each in self.earlier:
             each(graph)
         if found := take_marks(graph):
-            fuse(graph, found[0])
+            found[0].add_findings("", fuse(graph, runs_eagerly=False))
 
     def uuid(self) -> Any:
         """What Inductor's caches know the pass by. None if an earlier one cannot say."""
@@ -48,12 +50,13 @@ class _Pass(_CustomGraphPass):  # type: ignore[misc, valid-type]
 
 @functools.cache
 def _digest() -> str:
-    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    files = sorted(_SOURCE.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 @internals.constant_under_dynamo
-def install() -> None:
+def install(key: str) -> None:
     """Dynamo runs this as it traces, so a pass that the user sets after `patch` is kept too."""
+    ledgers.get(key, Ledger()).was_compiled = True
     if not isinstance(_config.pre_grad_custom_pass, _Pass):
         _config.pre_grad_custom_pass = _Pass(_config.pre_grad_custom_pass)

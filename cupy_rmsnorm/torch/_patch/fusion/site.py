@@ -1,125 +1,121 @@
-"""A norm in a graph, as it stands after the rewrites so far."""
+"""A site is a norm in a graph, with all that has been folded into it so far."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node, Proxy
 
 from ...._spec.dtypes import dtype_name
-from ...._spec.options import Options, from_text
-from ..._dispatch import operators
+from ...._spec.options import Options
+from ..report import Place
 from . import calls
-from .nodes import Value, is_fixed, is_view, name_of, place_of, sole_user, unwidened, value
+from .rewrite import Refused
+from .values import is_fixed, value
+from .walking import is_view, unwidened
 
+_CALL = "cupy_rmsnorm_call"
 _tracer_of = functools.lru_cache(maxsize=1)(torch.fx.proxy.GraphAppendingTracer)  # proxies that meet must share one
 
 
-def proxy(node: Any) -> Any:
-    """What is done with it goes into its graph."""
-    return Proxy(node, _tracer_of(node.graph)) if isinstance(node, Node) else node
+def proxy(node: Node) -> Any:
+    """It behaves as the tensor would, and what is done with it goes into the graph."""
+    return Proxy(node, _tracer_of(node.graph))
 
 
-def replayed(x: Any, nodes: Sequence[Node]) -> Any:
+def replayed(x: Node, nodes: Sequence[Node]) -> Node:
     """x through the views among these nodes."""
     for node in filter(is_view, nodes):
         target = "reshape" if node.target == "view" else node.target  # x may be a slice, where y was dense
-        x = proxy(node.graph.create_node(node.op, target, (x.node, *node.args[1:]), node.kwargs))
+        x = node.graph.create_node(node.op, target, (x, *node.args[1:]), node.kwargs)
     return x
 
 
-@dataclasses.dataclass
-class Call:
-    """A norm's arguments. The tensors are nodes or proxies."""
+@dataclasses.dataclass(frozen=True)
+class NormCall:
+    """A norm's arguments. The methods that change it return a new one."""
 
     options: Options
-    tensors: dict[str, Any]
-    like: Value  # x's sizes
-    adds: bool = False
-    forks: bool = False
+    tensors: dict[str, Node]
+    shape: tuple[int, ...]  # x's
+    place: Place
+    folded: tuple[str, ...] = ()  # what it has taken in, in the report's words
+    adds: bool = False  # the shift is the residual stream
+    forks: bool = False  # x is returned too, so that backward adds the gradient that goes round the norm
 
-    def changed(self, tensors: Any = (), dtype: torch.dtype | None = None, **options: Any) -> "Call":
-        """`dtype` is y's."""
-        options |= {"out_dtype": dtype_name(dtype)} if dtype else {}
-        return dataclasses.replace(self, options=self.options._replace(**options), tensors=self.tensors | dict(tensors))
+    def with_tensors(self, **tensors: Node) -> "NormCall":
+        return dataclasses.replace(self, tensors=self.tensors | tensors)
 
-    def emit(self) -> Any:
-        """A proxy of the results."""
-        tensors = {name: getattr(each, "node", each) for name, each in self.tensors.items()}
-        graph, text, axis = tensors["x"].graph, self.options.text, (self.options.axis or ())[-1]
+    def with_options(self, **options: Any) -> "NormCall":
+        return dataclasses.replace(self, options=self.options._replace(**options))
+
+    def writing(self, dtype: torch.dtype) -> "NormCall":
+        return self.with_options(out_dtype=dtype_name(dtype))
+
+    def emit(self, folded: str | None = None) -> Any:
+        """Adds the call to the graph, and returns a proxy of its results. `folded` says what it newly takes in."""
+        graph, text, axis = self.tensors["x"].graph, self.options.text, (self.options.axis or ())[-1]
         if self.adds or self.forks:
-            return proxy(graph.call_function(calls.norm_beside_residual, (text, self.adds, self.forks), tensors))
-        return proxy(graph.call_function(calls.fused_norm, (text, axis, self.like.shape[axis]), tensors))
+            node = graph.call_function(calls.norm_beside_residual, (text, self.adds, self.forks), dict(self.tensors))
+        else:
+            node = graph.call_function(calls.fused_norm, (text, axis, self.shape[axis]), dict(self.tensors))
+        node.meta[_CALL] = dataclasses.replace(self, folded=(*self.folded, folded)) if folded else self
+        return proxy(node)
 
-    def moved_behind(self, trail: Sequence[Node]) -> "Call":
+    def moved_behind(self, trail: Sequence[Node]) -> "NormCall":
         """The call that gives the last of these views and casts of y. It takes in a cast that widens x."""
-        narrow, *widening = unwidened(self.tensors["x"])
+        narrow, widening = unwidened(self.tensors["x"])
         y, end = value(trail[0]), value(trail[-1])
-        call = self.changed({"x": replayed(proxy(narrow), trail[1:])}, y.dtype)
-        call = call.changed(rounding="once") if widening else call
+        call = self.with_tensors(x=replayed(narrow, trail[1:])).writing(y.dtype)
+        if widening:
+            call = call.with_options(rounding="once")
         if not any(map(is_view, trail[1:])):
             return call
+
         # The row's elements lie together in y, so their strides tell which axes they are spread over now.
         cols, rank = math.prod(y.shape[axis] for axis in self.options.axis or ()), len(end.shape)
         axes = tuple(axis for axis in range(-rank, 0) if end.shape[axis] > 1 and end.strides[axis] < cols)
-        shape = [end.shape[axis] if axis in axes else 1 for axis in range(-rank, 0)]
-        shape = shape[-len(axes) :] if axes[0] == -len(axes) else shape
+        if not axes or not all(is_fixed(trail[-1], axis) for axis in axes):
+            raise Refused("a view splits the normalised axis by a size that can change")
+        shape = tuple(end.shape[axis] if axis in axes else 1 for axis in range(-rank, 0))
+        if axes[0] == -len(axes):
+            shape = shape[-len(axes) :]
         parameters = {
-            name: proxy(each).reshape(shape)
+            name: proxy(each).reshape(shape).node
             for name, each in self.tensors.items()
-            if name != "x" and value(each).shape != tuple(shape)
+            if name != "x" and value(each).shape != shape
         }
-        return dataclasses.replace(call.changed(parameters, axis=axes), like=end)
+        return dataclasses.replace(call.with_tensors(**parameters).with_options(axis=axes), shape=end.shape)
 
 
-class Site:
-    def __init__(self, call: Call, y: Node, place: tuple[str, str]) -> None:
-        self._call, self.y, self.place = call, y, place
-        self.folded: list[str] = []  # in the report's words
-
-    @property
-    def node(self) -> Any:
-        return self.y.args[0]
-
-    @property
-    def call(self) -> Call:
-        """With the node's tensors as they are now: another site's rewrite may have replaced them."""
-        return dataclasses.replace(self._call, tensors=dict(self.node.kwargs))
+class Site(NamedTuple):
+    node: Node  # the call
+    y: Node  # its first result
+    call: NormCall
 
     @property
     def x(self) -> Node:
-        return self.call.tensors["x"]  # type: ignore[no-any-return]
+        return self.call.tensors["x"]
 
     @property
     def nodes(self) -> list[Node]:
         return [self.node, self.y]
 
-    @property
-    def widening(self) -> list[Node]:
-        return unwidened(self.x)[1:]
 
-    def become(self, call: Call, y: Node, folded: str) -> None:
-        self._call, self.y = call, y
-        self.folded.append(folded)
+def site_at(node: Node) -> Site | None:
+    """The site whose call this node is, if its y is read."""
+    if _CALL not in node.meta:
+        return None
+    y = next((user for user in node.users if user.args == (node, 0)), None)
+    # Another site's rewrite may have replaced one of its tensors since it was made.
+    return y and Site(node, y, dataclasses.replace(node.meta[_CALL], tensors=dict(node.kwargs)))
 
 
-def sites_of(graph: Graph) -> list[Site]:
-    """The plain norms. Each stops calling the operator, which has the longer way to a launch."""
-    sites = []
-    for node in graph.find_nodes(op="call_function", target=operators.run):
-        (tensors, signature, text), y = node.args, sole_user(node)
-        given, results = (part.split() for part in signature.split("->"))
-        named, options = dict(zip(given, tensors, strict=True)), from_text(text)
-        is_plain = results == ["y"] and {*given} <= {"x", "weight", "bias"} and not options.post_activation
-        if not (is_plain and name_of(y) == "getitem" and all(map(value, [y, *tensors])) and value(y).has_kernels):
-            continue
-        call = Call(options, named, value(named["x"]))
-        if all(is_fixed(y, axis) for axis in options.axis or ()):
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(call.emit().node)
-            sites.append(Site(call, y, place_of(node)))
-            graph.erase_node(node)
-    return sites
+def sites_of(graph: Graph) -> Iterator[Site]:
+    """Each is read only when its turn comes, so that it shows the rewrites of those before it."""
+    for node in list(graph.nodes):
+        if site := site_at(node):
+            yield site

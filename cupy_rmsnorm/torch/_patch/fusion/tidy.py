@@ -1,4 +1,7 @@
-"""Taking out the nodes that read a tensor and need nothing of its values. They would hide its sole reader."""
+"""Preparing a graph for the rules: nodes that do nothing go, and each plain norm becomes a site.
+
+Nothing is dropped on the strength of an example's strides, which are only a prediction.
+"""
 
 import functools
 import operator
@@ -7,53 +10,97 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .nodes import CASTS, example, is_cast, name_of, value
+from ...._spec.options import from_text
+from ..._dispatch import operators
+from ..._dispatch.internals import size_expression
+from .memory import inputs_memory, memory_of, written_memory
+from .operations import Kind, argument, kind_of, name_of
+from .site import NormCall
+from .values import example, is_fixed, is_tensor, place_of, value
+from .walking import is_cast, sets_layout, sole_user, source_of
 
 
 def tidy(graph: Graph) -> None:
+    """A node that reads a tensor and needs nothing of its values would hide the tensor's sole reader."""
     sizes: dict[Any, Node] = {}  # by their expressions
     for node in list(graph.nodes):
-        if isinstance(size := example(node), torch.SymInt):
-            with graph.inserting_before(node):
-                known = _from_known(graph, size.node.expr, sizes) if _asks_for_size(node) else None
-            if known is None:
-                sizes.setdefault(size.node.expr, node)
-            else:
-                _replace(node, known)
+        if isinstance(example(node), torch.SymInt):
+            _replace_if_known(node, sizes)
         elif _returns_its_input(node):
-            _replace(node, node.args[0])
+            _replace(node, source_of(node))
         elif name_of(node) == "type_as" and is_cast(node):
             node.target, node.args, node.kwargs = "to", (node.args[0], value(node).dtype), {}
     for node in reversed(graph.nodes):
-        is_about_sizes = name_of(node) in ("add", "mul") and not isinstance(example(node), torch.Tensor)
+        is_about_sizes = kind_of(node) is Kind.ARITHMETIC and not isinstance(example(node), torch.Tensor)
         if (_asks_for_size(node) or name_of(node) == "getattr" or is_about_sizes) and not node.users:
             graph.erase_node(node)
 
 
-def _replace(node: Node, other: Any) -> None:
+def _replace_if_known(node: Node, sizes: dict[Any, Node]) -> None:
+    """A size that the guards have fixed becomes an int, and any other is worked out from those that came earlier."""
+    expression = size_expression(example(node))
+    with node.graph.inserting_before(node):
+        known = _from_known(node.graph, expression, sizes) if _asks_for_size(node) or expression.is_Integer else None
+    if known is None:
+        sizes.setdefault(expression, node)
+    else:
+        _replace(node, known)
+
+
+def _replace(node: Node, other: Node | int) -> None:
     for user in list(node.users):
         user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda n: other if n is node else n)
-    node.graph.erase_node(node)
+    if node.op != "placeholder":
+        node.graph.erase_node(node)
 
 
-def _asks_for_size(node: Any) -> bool:
-    name = name_of(node)
-    return name in ("size", "sym_size.int") or (name == "getitem" and name_of(node.args[0]) == "size")
+def _asks_for_size(node: Node) -> bool:
+    return kind_of(node) is Kind.SIZE or (name_of(node) == "getitem" and kind_of(node.args[0]) is Kind.SIZE)
 
 
-def _from_known(graph: Graph, expression: Any, sizes: dict[Any, Node]) -> Any:
+def _from_known(graph: Graph, expression: Any, sizes: dict[Any, Node]) -> Node | int | None:
     if expression.is_Integer:
         return int(expression)
     if expression in sizes or not (expression.is_Add or expression.is_Mul):
         return sizes.get(expression)
     terms = [_from_known(graph, each, sizes) for each in expression.args]
+    if None in terms:
+        return None
     step = operator.add if expression.is_Add else operator.mul
-    return None if None in terms else functools.reduce(lambda a, b: graph.call_function(step, (a, b)), terms)
+    return functools.reduce(lambda a, b: graph.call_function(step, (a, b)), terms)
 
 
 def _returns_its_input(node: Node) -> bool:
-    name = name_of(node)
-    if name == "dropout":
-        arguments = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
-        return bool(node.args and (arguments.get("training") is False or arguments.get("p") == 0))
-    return name in (*CASTS, "contiguous") and bool(value(node)) and example(node) is example(node.args[0])  # type: ignore[arg-type]
+    if name_of(node) == "dropout":
+        return bool(node.args) and kind_of(node) is not Kind.RANDOM and argument(node, 0, "input") is source_of(node)
+    is_same = kind_of(node) is Kind.CAST and is_tensor(node) and example(node) is example(source_of(node))
+    return is_same and not sets_layout(node)
+
+
+def open_sites(graph: Graph) -> None:
+    """Each plain norm stops calling the operator, which has the longer way to a launch."""
+    for node in graph.find_nodes(op="call_function", target=operators.run):
+        (tensors, signature, text), y = node.args, sole_user(node)
+        given, results = (part.split() for part in signature.split("->"))
+        named, options = dict(zip(given, tensors, strict=True)), from_text(text)
+        is_plain = results == ["y"] and {*given} <= {"x", "weight", "bias"} and not options.post_activation
+        if not (is_plain and name_of(y) == "getitem" and is_tensor(y) and all(map(is_tensor, tensors))):
+            continue
+        if not value(y).has_kernels or not all(is_fixed(y, axis) for axis in options.axis or ()):
+            continue
+        x = named["x"]
+        if _only_sets_the_norms_layout(x):
+            named["x"] = source_of(x)
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(NormCall(options, named, value(x).shape, place_of(node)).emit().node)
+        graph.erase_node(node)
+        if not x.users:
+            graph.erase_node(x)
+
+
+def _only_sets_the_norms_layout(x: Node) -> bool:
+    """As before a LayerNorm. The driver keeps y contiguous without it."""
+    if not (sets_layout(x) and is_cast(x) and value(x).is_contiguous and sole_user(x)):
+        return False
+    written = written_memory(node for node in x.graph.nodes if x < node < next(iter(x.users)))
+    return not written & (memory_of(x) | inputs_memory(x.graph))

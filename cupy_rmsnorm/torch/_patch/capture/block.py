@@ -1,0 +1,220 @@
+"""One block of a fused model, and the route of each of its calls: a graph, or its own forward."""
+
+import contextlib
+import logging
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.nn import Module
+
+from ..._dispatch import checkpoints, internals
+from ..._dispatch.kernels import has_kernels
+from .. import sizes
+from ..classes import is_block_forward
+from ..patched import Patched, refresh
+from . import arguments, caches
+from .graphs import Arguments, BlockGraph, Build, Shelf
+from .inventory import Inventory
+from .refusal import Refusal
+
+if TYPE_CHECKING:
+    from ..blocks import Fusion
+
+_log = logging.getLogger("cupy_rmsnorm")
+_TOO_SMALL = 'the call was too small to gain. Pass fuse="always" to fuse it all the same'
+_is_cache_type: dict[type, bool] = {}
+
+
+class Block:
+    """`name` is its path in the model. A part is a child of a block that could not be captured whole."""
+
+    def __init__(self, fusion: "Fusion", class_name: str, name: str = "", is_part: bool = False) -> None:
+        self.fusion, self.class_name, self.name, self.is_part = fusion, class_name, name, is_part
+        self.record = fusion.ledger.record_of(class_name, is_part)
+        self.record.blocks += 1
+        self._inventory: Inventory | None = None
+        self._build: Build | None = None
+        self._has_opened = False
+        # Without a gradient and with one, the least bytes of a first argument for which a graph pays.
+        self._least_bytes = [0, 0] if fusion.is_always else list(sizes.WORTH_TRACING)
+
+    def __reduce__(self) -> Any:
+        return Block, (self.fusion, self.class_name, self.name, self.is_part)
+
+    def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_recorded = is_grad_enabled()
+        if is_recorded and (checkpoint := checkpoints.current()):
+            return self._call_in_checkpoint(module, args, kwargs, checkpoint)
+        first = args[0] if args else None
+        if type(first) is Tensor and not first.is_nested and sizes.bytes_of(first) < self._least_bytes[is_recorded]:
+            self.record.unfused[_TOO_SMALL] += 1
+            return type(module).forward(module, *args, **kwargs)
+        try:
+            return self._call_graph(module, args, kwargs)
+        except Refusal as raised:
+            refusal = raised.with_traceback(None)
+        return self._call_own_forward(module, args, kwargs, refusal)
+
+    def _call_graph(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Raises a Refusal, with nothing changed, if the block's own forward must answer."""
+        shelf, view = self._shelf_for(module, args, kwargs)
+        with view or contextlib.nullcontext():
+            graph = self._graph_on(shelf, {"module": module, "args": args, "kwargs": kwargs}, view)
+            try:
+                result = graph.run(module, args, kwargs)
+            except Exception as error:
+                if not graph.can_run_again:
+                    raise
+                # The block may catch this itself, or may have changed something in Python before it.
+                raise _GraphRaised(graph, error) from None
+        self.record.fused += 1
+        return result
+
+    def _call_in_checkpoint(
+        self,
+        module: Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        checkpoint: checkpoints.Checkpoint | checkpoints.OtherHooks,
+    ) -> Any:
+        """The route is chosen once, in forward. Its recomputation follows it, whatever has changed since."""
+        if isinstance(checkpoint, checkpoints.OtherHooks):
+            return self._call_own_forward(module, args, kwargs, _UNDER_OTHER_HOOKS)
+        if checkpoint.is_recomputing:
+            graph = checkpoint.recall(module)
+            return graph.run(module, args, kwargs) if graph else type(module).forward(module, *args, **kwargs)
+        try:
+            shelf, view = self._shelf_for(module, args, kwargs)
+            if view:
+                raise Refusal("it has a cache inside a checkpoint; pass use_cache=False", tries_parts=False)
+            graph = self._graph_on(shelf, {"module": module, "args": args, "kwargs": kwargs}, view)
+        except Refusal as raised:
+            graph, refusal = None, raised.with_traceback(None)
+        checkpoint.remember(module, graph)
+        if graph is None:
+            return self._call_own_forward(module, args, kwargs, refusal)
+        self.record.fused += 1
+        return graph.run(module, args, kwargs)
+
+    def _call_own_forward(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal) -> Any:
+        if refusal.tries_parts and not self._has_opened:
+            self._has_opened = True
+            self.fusion.take_parts_of(module, self.name)
+        result = type(module).forward(module, *args, **kwargs)
+        # Only now is it known that the call itself was not at fault.
+        refusal.confirm()
+        self.record.unfused[refusal.reason] += 1
+        return result
+
+    def _shelf_for(
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Shelf, caches.View | None]:
+        """It also makes every test that Dynamo's guards do not."""
+        if internals.is_watched() or internals.has_function_mode() or internals.compiler_is_waiting():
+            raise Refusal("a tracer, a function transform or a torch mode was active", tries_parts=False)
+        values = (*args, *kwargs.values())
+        first = next((each for each in values if isinstance(each, Tensor)), None)
+        if first is None or type(first) not in internals.PLAIN_TYPES or first.is_nested or not has_kernels(first):
+            raise Refusal("its first tensor argument is not a plain tensor on a GPU", tries_parts=False)
+        if sizes.bytes_of(first) < self._least_bytes[is_grad_enabled()]:
+            raise Refusal(_TOO_SMALL, tries_parts=False)
+        inventory, build = self._inventory_of(module)
+        if internals.has_global_hooks():
+            raise Refusal("a hook is registered for every module. Remove it to fuse", tries_parts=False)
+        if inventory.hooked is not None:
+            raise Refusal(
+                f"{'.'.join(filter(None, (self.name, inventory.hooked)))} has a hook. Remove it to fuse that block"
+            )
+        types = tuple(map(type, values))
+        cache = _cache_among(values, types)
+        view = None if cache is None else caches.View(cache, inventory.layer_index)
+        ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
+        return build.shelves[_modes(module), types, ones, view and view.outline], view
+
+    def _inventory_of(self, module: Module) -> tuple[Inventory, Build]:
+        if self._inventory is None or self._build is None or not self._inventory.holds():
+            self._inventory = Inventory(module, is_block_forward)
+            self._build = self.fusion.builds.setdefault(self._inventory.build, Build(self.class_name))
+        return self._inventory, self._build
+
+    def _graph_on(self, shelf: Shelf, given: Arguments, view: caches.View | None) -> BlockGraph:
+        graph = shelf.find(given) or self._new_graph(shelf, given, view)
+        if graph.objection:
+            raise Refusal(graph.objection, tries_parts=False)
+        if graph.launches_saved < sizes.MANY_LAUNCHES and not self.fusion.is_always:
+            self._least_bytes[is_grad_enabled()] = sizes.BOUND_BY_THE_DEVICE
+            first = next(each for each in (*given["args"], *given["kwargs"].values()) if isinstance(each, Tensor))
+            if sizes.bytes_of(first) < sizes.BOUND_BY_THE_DEVICE:
+                raise Refusal(_TOO_SMALL, tries_parts=False)
+        return graph
+
+    def _new_graph(self, shelf: Shelf, given: Arguments, view: caches.View | None) -> BlockGraph:
+        if shelf.refusal:
+            raise Refusal(shelf.refusal.reason, shelf.refusal.tries_parts)
+        values = [each for each in (*given["args"], *given["kwargs"].values()) if not view or each is not view.cache]
+        tensors = list(arguments.tensors_in(values))
+        if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            raise Refusal("a CUDA graph was being captured; run the model once before capturing", tries_parts=False)
+        inventory, build = self._inventory_of(given["module"])
+        for each in inventory.modules:
+            if isinstance(each, Patched):
+                refresh(each)
+        try:
+            if view:
+                view.check()
+                tensors += view.tensors()
+            lengths = tensors[0].shape[:-1]
+            axes = [(tensor, arguments.varying_axes(tensor, lengths)) for tensor in dict.fromkeys(tensors)]
+            graph = build.add_graph(shelf, given, axes)
+        except Refusal as refusal:
+            raise _NoMoreGraphs(shelf, refusal) from None
+        self.fusion.ledger.add_findings(self.class_name, graph.findings)
+        return graph
+
+
+class _NoMoreGraphs(Refusal):
+    """It holds for later calls of the same kind too, unless this call was one that the block itself refuses."""
+
+    def __init__(self, shelf: Shelf, refusal: Refusal) -> None:
+        super().__init__(refusal.reason, refusal.tries_parts)
+        self._shelf = shelf
+
+    def confirm(self) -> None:
+        self._shelf.refusal = Refusal(self.reason, self.tries_parts)
+
+
+class _GraphRaised(Refusal):
+    """If the block's own forward then succeeds, the graph does not stand for it, and is not used again."""
+
+    def __init__(self, graph: BlockGraph, error: Exception) -> None:
+        first_line = str(error).partition("\n")[0]
+        super().__init__(f"its graph raised where its own forward does not ({first_line[:120]})", tries_parts=False)
+        self._graph = graph
+
+    def confirm(self) -> None:
+        self._graph.objection = self.reason
+        _log.warning("A block is no longer fused: %s", self.reason)
+
+
+_UNDER_OTHER_HOOKS = Refusal(
+    "hooks on saved tensors were active, and may recompute it by another route. "
+    "Only torch's own checkpoint and save_on_cpu are known not to, from torch 2.8",
+    tries_parts=False,
+)
+
+
+def _modes(module: Module) -> Hashable:
+    """An attention backend lays its result out in its own way, and a trace takes that layout for granted."""
+    return module.training, is_grad_enabled(), torch.is_autocast_enabled(), internals.attention_backends()
+
+
+def _cache_among(values: tuple[object, ...], types: tuple[type, ...]) -> object | None:
+    for value, each in zip(values, types, strict=True):
+        is_cache = _is_cache_type.get(each)
+        if is_cache is None:
+            is_cache = _is_cache_type[each] = caches.is_cache(value)
+        if is_cache:
+            return value
+    return None

@@ -1,0 +1,97 @@
+"""The graphs that blocks share, and the limits that keep them few."""
+
+import collections
+import itertools
+import re
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ..._dispatch import internals
+from . import modes, tracing
+from .refusal import Refusal
+
+_MOST_GRAPHS_OF_A_BUILD, _MOST_GRAPHS_OF_A_SHELF = 32, 8
+# When this many graphs differ in one number, the block needs one for every value that the number takes.
+_MOST_GRAPHS_FOR_A_SIZE, _MOST_GRAPHS_FOR_A_NUMBER = 2, 4
+_NUMBER = re.compile(r"(?<![\w\[])-?\d[\d.e+-]*")
+# Dynamo always fixes a size of 0 or 1, so those say nothing about the block.
+_FIXES_A_NUMBER = re.compile(r" == |_obj_id|size mismatch.*expected (?![01],)")
+_numbers = itertools.count()
+
+Arguments = dict[str, Any]  # `module`, `args` and `kwargs`, as the guards take them
+
+
+class BlockGraph:
+    """One trace, ready to run. `run(module, args, kwargs)` gives what the block's forward would."""
+
+    def __init__(self, guards: internals.Guards, run: Callable[..., Any], trace: tracing.Trace) -> None:
+        self.guards, self.run = guards, run
+        self.findings, self.launches_saved = trace.findings, trace.launches_saved
+        self.can_run_again = trace.can_run_again
+        # Why the block's own forward should run instead, if it should.
+        self.objection = None if any(each.is_fused for each in trace.findings) else "nothing in it can be fused"
+
+
+class Shelf:
+    """The graphs for one kind of call: one mode, with arguments of the same types."""
+
+    def __init__(self) -> None:
+        self.graphs: list[BlockGraph] = []
+        self.refusal: Refusal | None = None  # once there is one, no graph is added
+
+    def find(self, arguments: Arguments) -> BlockGraph | None:
+        for graph in self.graphs:
+            if graph.guards.hold(arguments):
+                return graph
+        return None
+
+    def check_room(self, arguments: Arguments) -> None:
+        """Raises a Refusal if a graph for this call, which none serves, would only be the next of many."""
+        self.graphs = [graph for graph in self.graphs if not graph.guards.have_lapsed]
+        failures = [graph.guards.first_failure(arguments) for graph in self.graphs]
+        values = collections.defaultdict(set)
+        for failure in failures:
+            if _FIXES_A_NUMBER.search(failure):
+                values[_NUMBER.sub("N", failure)].add(failure)
+        for test, seen in values.items():
+            if (".size()" in test or "size mismatch" in test) and len(seen) >= _MOST_GRAPHS_FOR_A_SIZE:
+                raise Refusal(
+                    "it would need a new graph for each length, as a loop over chunks does", tries_parts=False
+                )
+            if len(seen) >= _MOST_GRAPHS_FOR_A_NUMBER:
+                raise Refusal(f"it would need a new graph for each value of {_subject_of(test)}")
+        if len(self.graphs) >= _MOST_GRAPHS_OF_A_SHELF:
+            limit, subject = _MOST_GRAPHS_OF_A_SHELF, _subject_of(failures[-1])
+            raise Refusal(f"it needed more than {limit} graphs, because {subject} differs between calls or layers")
+
+
+def _subject_of(test: str) -> str:
+    """What a guard reads, as a user would write it."""
+    source = re.search(r"[LG]\[[\w.'\[\]]+", test)
+    words = (
+        re.findall(r"[A-Za-z]\w*", re.sub(r"^L\['\w+'\]|\._(modules|parameters|buffers)", "", source[0]))
+        if source
+        else []
+    )
+    return f"`{'.'.join(words)}`" if words else "an argument"
+
+
+class Build:
+    """Blocks that are built alike: of the same classes, with parameters of the same shapes."""
+
+    def __init__(self, class_name: str) -> None:
+        self.shelves: dict[Hashable, Shelf] = collections.defaultdict(Shelf)
+        self._name = f"{class_name}_{next(_numbers)}"
+        self._traces = 0
+
+    def add_graph(self, shelf: Shelf, arguments: Arguments, symbolic_axes: Any) -> BlockGraph:
+        shelf.check_room(arguments)
+        if self._traces >= _MOST_GRAPHS_OF_A_BUILD:
+            raise Refusal(f"it has been called in more than {_MOST_GRAPHS_OF_A_BUILD} ways", tries_parts=False)
+        self._traces += 1
+        function = tracing.new_function(self._name, type(arguments["module"]).forward)
+        trace = tracing.trace(function, (arguments["module"], arguments["args"], arguments["kwargs"]), symbolic_axes)
+        run = internals.traced_function(function, modes.forward_of(trace.module))
+        graph = BlockGraph(internals.Guards(function), run, trace)
+        shelf.graphs = [*shelf.graphs, graph]
+        return graph

@@ -1,0 +1,190 @@
+"""Making one graph of a block with Dynamo, and accepting it only if running it eagerly means what the block means.
+
+The graph is not left in Dynamo's cache to be found again. We keep its guards and its code, so that a call costs no
+frame hook, a recomputation can run the very graph that its forward ran, and no setting of Dynamo's applies later.
+"""
+
+import builtins
+import contextlib
+import dataclasses
+import logging
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.nn import Module
+
+from ..._dispatch import internals
+from ..classes import capturing
+from ..fusion import fuse, inductor
+from ..fusion.memory import inputs_memory, written_memory
+from ..fusion.operations import Kind, kind_of, name_of
+from ..fusion.values import is_tensor
+from ..report import Finding
+from .refusal import Refusal
+
+_log = logging.getLogger("cupy_rmsnorm")
+# Ints that differ between layers, or between steps of decoding. Any other becomes a symbol once it has changed.
+_SYMBOLIC_INTS = r".*\.(layer_idx|cache_index|cumulative_length|cumulative_length_int)$"
+# A larger graph is an unrolled loop, and takes longer to trace than fusing could win back.
+_MOST_NODES = 1200
+# Torch would fix a float that it passes to one of these, though no size or dtype of the result depends on it.
+_BLIND_TO_FLOATS = {
+    "bernoulli_",
+    "dropout",
+    "scaled_dot_product_attention",
+    "div",
+    "div_",
+    "mul",
+    "mul_",
+    "add",
+    "add_",
+}
+# Every other package takes its eager branches. `kernels` asks only to find the same function by a way that can be traced.
+_KNOW_OF_THE_TRACE = ("torch", "cupy_rmsnorm", "kernels")
+
+
+@dataclasses.dataclass
+class Trace:
+    """A block's graph after the fusion pass."""
+
+    module: GraphModule
+    findings: list[Finding]
+    launches_saved: int  # over plain `patch`
+    can_run_again: bool  # whether a run that raised has left nothing changed
+
+
+class _Traced(BaseException):
+    """Stops the call that was traced before its graph runs."""
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        self.trace: Trace | None = None
+        self.objection: str | None = None
+
+    def example_argument(self, node: Node, given: object) -> object:
+        """With it, layers that differ in a probability or a scale share a graph."""
+        if len(node.graph.nodes) > _MOST_NODES:
+            self.refuse(f"it runs more than {_MOST_NODES} operations")
+        if isinstance(given, torch.SymFloat) and name_of(node) in _BLIND_TO_FLOATS:
+            known = internals.example_float(given)
+            return given if known is None else known
+        return given
+
+    def refuse(self, objection: str) -> NoReturn:
+        """Dynamo wraps the exception in one of its own, so the reason is kept here."""
+        self.objection = self.objection or objection
+        raise RuntimeError(objection)
+
+    def backend(self, module: GraphModule, _: object) -> Callable[..., NoReturn]:
+        graph = module.graph
+        inductor.take_marks(graph)
+        if internals.trace_drew_python_random_numbers():
+            self.refuse("it draws random numbers with Python's `random`")
+        for node in graph.nodes:
+            if kind_of(node) in (Kind.UNKNOWN, Kind.TRANSFORM):
+                self.refuse(_objection_to(node))
+        launches = _launches(graph)
+        findings = fuse(graph, runs_eagerly=True)
+        is_random = any(kind_of(node) is Kind.RANDOM for node in graph.nodes)
+        writes_inputs = bool(written_memory(graph.nodes) & inputs_memory(graph))
+        can_run_again = not (is_random or writes_inputs)
+        self.trace = Trace(module, findings, launches - _launches(graph), can_run_again)
+        return _stop
+
+
+def _takes_eager_branches(module_name: str) -> bool:
+    return module_name.partition(".")[0] not in _KNOW_OF_THE_TRACE
+
+
+def _stop(*_: object) -> NoReturn:
+    raise _Traced
+
+
+def _launches(graph: Graph) -> int:
+    """About how many kernels it runs."""
+    busy = (Kind.ARITHMETIC, Kind.JOIN, Kind.PLAIN, Kind.RANDOM)
+    return sum(kind_of(node) is Kind.OURS or (kind_of(node) in busy and is_tensor(node)) for node in graph.nodes)
+
+
+def _objection_to(node: Node) -> str:
+    plain_words = {
+        "tag_activation_checkpoint": "a checkpoint",
+        "autograd_function_apply": "an autograd.Function",
+        "cupy_rmsnorm::block": "one of te's blocks",
+    }
+    return f"it calls {plain_words.get(name_of(node), name_of(node))}, which a graph cannot repeat exactly"
+
+
+_tracers: list[_Tracer] = []  # Dynamo's lock lets only one thread trace
+
+
+@internals.constant_under_dynamo
+def refuse_trace(objection: str) -> None:
+    """For code that is being traced. Dynamo runs this at once."""
+    _tracers[-1].refuse(objection)
+
+
+def _call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The mark keeps the graph from being empty, in which case Dynamo would run the call without asking the backend."""
+    inductor.mark("")
+    return own_forward(module, *args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
+
+
+def new_function(name: str, own_forward: Callable[..., Any]) -> types.FunctionType:
+    """Dynamo keeps a graph with a function's code and globals, and the sizes that have changed with its name."""
+    names = {"__name__": __name__, "__builtins__": vars(builtins), "inductor": inductor, "own_forward": own_forward}
+    return types.FunctionType(_call.__code__.replace(co_name=name), names)
+
+
+def trace(
+    function: types.FunctionType,
+    call: tuple[Module, tuple[Any, ...], dict[str, Any]],
+    symbolic_axes: Sequence[tuple[Tensor, Sequence[int]]],
+) -> Trace:
+    """Nothing of the block runs, and nothing is changed. Raises a Refusal if no graph can stand for the call."""
+    if internals.dynamo_is_disabled():
+        raise Refusal("Dynamo is disabled, as by TORCH_COMPILE_DISABLE", tries_parts=False)
+    tracer = _Tracer()
+    try:
+        with _tracing(tracer, symbolic_axes):
+            torch.compile(function, backend=tracer.backend, fullgraph=True)(*call)
+    except _Traced:
+        assert tracer.trace is not None
+        return tracer.trace
+    except Exception as error:  # Dynamo raises many kinds, and passes on those of the code that it traces
+        _log.debug("could not capture %s", type(call[0]).__name__, exc_info=True)
+        raise Refusal(f"it could not be captured whole: {tracer.objection or _in_plain_words(error)}") from None
+    raise AssertionError("Dynamo ran a block without tracing it")
+
+
+@contextlib.contextmanager
+def _tracing(tracer: _Tracer, symbolic_axes: Sequence[tuple[Tensor, Sequence[int]]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(internals.dynamo_settings(_SYMBOLIC_INTS))
+        stack.enter_context(internals.calling_as_eager(_takes_eager_branches))
+        stack.enter_context(internals.changing_example_arguments(tracer.example_argument))
+        stack.enter_context(internals.logging_once_at_once())
+        stack.enter_context(capturing())
+        for tensor, axes in symbolic_axes:
+            stack.enter_context(internals.symbolic_axes(tensor, axes))
+        # The user has compiled nothing, so Dynamo's advice would only puzzle them.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        if not _log.isEnabledFor(logging.DEBUG):
+            stack.enter_context(internals.dynamo_kept_quiet())
+        _tracers.append(tracer)
+        stack.callback(_tracers.pop)
+        yield
+
+
+def _in_plain_words(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    if any(words in first_line.lower() for words in ("data-dependent", "data dependent", "dynamic shape operator")):
+        return "what it does depends on a tensor's values"
+    return f"Dynamo cannot trace it ({first_line[:120]})"

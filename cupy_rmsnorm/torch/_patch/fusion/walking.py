@@ -1,0 +1,83 @@
+"""Small questions about a node and its neighbours, which the rules are written in."""
+
+from collections.abc import Callable
+
+import torch
+from torch.fx import Node
+from torch.fx.node import Argument
+
+from .operations import Kind, kind_of, name_of
+from .values import example, is_tensor, value
+
+
+def source_of(node: Node) -> Node:
+    """The tensor that a view, a cast or an activation reads."""
+    return node.all_input_nodes[0]
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def operand_pairs(node: object, name: str) -> list[tuple[Argument, Argument]]:
+    """For a sum or a product of this name, its two arguments in both orders. For any other node, nothing."""
+    if not isinstance(node, Node) or name_of(node) != name or len(node.args) != 2 or node.kwargs:
+        return []
+    first, second = node.args
+    return [(first, second), (second, first)]
+
+
+def other_operand(node: object, name: str, known: Node) -> Argument:
+    """What `known` is added to or multiplied by, or None if the node is no such sum or product."""
+    return next((b for a, b in operand_pairs(node, name) if a is known and b is not known), None)
+
+
+def has_shape_of(node: object, other: Node) -> bool:
+    return is_tensor(node) and value(node).shape == value(other).shape
+
+
+def _passes_on_a_tensor(node: Node) -> bool:
+    if not (node.args and is_tensor(node) and is_tensor(node.args[0])):
+        return False
+    return value(node).device == value(node.args[0]).device
+
+
+def is_cast(node: Node) -> bool:
+    """To a float dtype. A change of layout counts only where it is predicted to do nothing."""
+    if kind_of(node) is not Kind.CAST or not _passes_on_a_tensor(node) or not value(node).dtype.is_floating_point:
+        return False
+    return not sets_layout(node) or example(node) is example(source_of(node))
+
+
+def sets_layout(node: Node) -> bool:
+    return name_of(node) == "contiguous" or "memory_format" in node.kwargs
+
+
+def is_reshape(node: Node) -> bool:
+    return kind_of(node) is Kind.RESHAPE and is_view(node)
+
+
+def is_view(node: Node) -> bool:
+    if kind_of(node) not in (Kind.RESHAPE, Kind.PERMUTE) or not _passes_on_a_tensor(node):
+        return False
+    return value(node).dtype == value(source_of(node)).dtype
+
+
+def is_view_or_cast(node: Node) -> bool:
+    return is_view(node) or is_cast(node)
+
+
+def trail(start: Node, passes: Callable[[Node], bool]) -> list[Node]:
+    """The start, then each node that alone reads the one before it and passes the test."""
+    nodes = [start]
+    while (user := sole_user(nodes[-1])) and passes(user) and source_of(user) is nodes[-1]:
+        nodes.append(user)
+    return nodes
+
+
+def unwidened(node: Node) -> tuple[Node, list[Node]]:
+    """The 16-bit tensor that it is a float32 copy of, with that cast. Or else the node itself, with nothing."""
+    if is_cast(node) and value(node).dtype == torch.float32:
+        if value(source := source_of(node)).dtype in (torch.float16, torch.bfloat16):
+            return source, [node]
+    return node, []

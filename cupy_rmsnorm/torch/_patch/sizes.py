@@ -1,0 +1,35 @@
+"""Which calls are too small for fuse=True to gain. It is a rule on sizes alone, so that a run can be repeated."""
+
+import torch
+from torch import Tensor
+
+_MIB = 1 << 20
+# Without a gradient and with one. A smaller call waits for the host, and fusing it would save less in thousands of calls
+# than its trace costs once.
+WORTH_TRACING = (4 * _MIB, 1 * _MIB)
+# From here on the device is what a model waits for. Below it, a Python call of ours loses to one kernel of torch's.
+BOUND_BY_THE_DEVICE = 16 * _MIB
+# A graph that saves this many launches, as one with a rotation or a modulation does, takes less of the host's time too.
+MANY_LAUNCHES = 6
+_BYTES_OF_A_TOKEN = 2048  # a hidden state of 1024 in 16 bits
+
+
+def bytes_of(first: Tensor) -> int:
+    """Of a block's hidden states. A model that is one block may be given token ids instead."""
+    return first.nbytes if first.is_floating_point() else first.numel() * _BYTES_OF_A_TOKEN
+
+
+def least_bytes_of_a_norm(native: str | None) -> tuple[int, int]:
+    """Without a gradient and with one, for a norm whose own forward is just this function of torch's.
+
+    Our call takes less of the host's time than F.rms_norm unless autograd records it. Before torch 2.9 that function
+    is several kernels.
+    """
+    if native == "layer_norm":
+        return BOUND_BY_THE_DEVICE, BOUND_BY_THE_DEVICE
+    return (0, BOUND_BY_THE_DEVICE) if native == "rms_norm" and torch.__version__ >= "2.9" else (0, 0)
+
+
+def is_surely_small_for_inductor(x: Tensor) -> bool:
+    """It adds no guard to the user's graph, so an input of symbolic size counts as large."""
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(x.numel() * x.element_size() < _MIB)

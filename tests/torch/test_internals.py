@@ -1,0 +1,103 @@
+"""Each private name of torch's is still there, also where its loss would only make us slower or fuse less."""
+
+import ast
+import functools
+import importlib
+import inspect
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from cupy_rmsnorm.torch._dispatch import checkpoints, internals
+
+from .fusing import needs_fusing
+
+TREE = ast.parse(inspect.getsource(internals))
+# The first version of torch that has it, for what is used only from then on.
+SINCE = {"is_exporting": "2.7", "get_eval_frame_callback": "2.7"}
+
+
+def dotted_names():
+    """Every torch.a.b in the file, and everything that it imports from torch."""
+    for node in ast.walk(TREE):
+        if isinstance(node, ast.Attribute) and (text := ast.unparse(node)).replace(".", "").isidentifier():
+            if text.startswith("torch."):
+                yield text
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def resolved(name):
+    found = torch
+    for number, part in enumerate((parts := name.split("."))[1:], 2):
+        found = getattr(found, part) if hasattr(found, part) else importlib.import_module(".".join(parts[:number]))
+    return found
+
+
+def test_every_name_that_is_written_out():
+    names = {name for name in dotted_names() if torch.__version__ >= SINCE.get(name.rpartition(".")[2], "2.6")}
+    assert len(names) > 50
+    for name in names:
+        resolved(name)
+
+
+def test_the_short_cuts_that_have_a_slower_stand_in():
+    guards = torch._C._dynamo.guards
+    assert callable(guards.TensorGuards) and callable(guards._empty_strided_cuda)
+    assert not inspect.isfunction(internals.guard_for([torch.ones(2)], [[2]], [[1]]))
+
+    class Function(torch.autograd.Function):
+        backward = staticmethod(lambda ctx, dy: dy)
+
+    assert internals.direct_apply(Function) != Function.apply
+    assert isinstance(torch.ops.cupy_rmsnorm.run.default._op, functools.partial)
+    if torch.version.cuda:
+        assert callable(torch._C._cuda_getDevice) and callable(torch._C._cuda_getCurrentRawStream)
+
+
+def test_the_attributes_of_modules_and_tensors():
+    module = torch.nn.Linear(1, 1)
+    assert {*internals.HOOKS, internals.CHILDREN} <= vars(module).keys() and hasattr(module, internals.REPLICATE)
+    assert internals.own_parameters(module)["weight"] is module.weight and not internals.has_global_hooks()
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: None):
+        assert internals.has_global_hooks()
+    assert "_fsdp_flattened" in inspect.getsource(importlib.import_module("torch.distributed.fsdp._common_utils"))
+    dispatcher = importlib.import_module("torch.distributed.tensor._dispatch")
+    assert "_allow_implicit_replication" in inspect.getsource(dispatcher)
+    assert (
+        internals.constant_under_dynamo(lambda: 0).__dict__ == torch.compiler.assume_constant_result(lambda: 0).__dict__
+    )
+
+
+def test_the_names_that_are_matched_in_graphs():
+    homes = torch, torch._C, torch._C._functorch, torch.autograd.forward_ad
+    for name in (*internals.TRANSFORM_ENTRIES, *internals.PLAIN_PRIVATE_FUNCTIONS):
+        assert any(hasattr(home, name) for home in homes) or (name == "_grouped_mm" and torch.__version__ < "2.8"), name
+    assert internals.operator_name(torch.ops.aten.add_.Tensor) == "aten::add_"
+    assert internals.operator_writes(torch.ops.aten.add_) and not internals.operator_writes(torch.ops.aten.add)
+    assert internals.is_compilers_own_operator(*internals.operator_name(torch.ops.aten._assert_async).split("::"))
+    assert len(internals.attention_backends()) == 4 and all(map(callable, internals.mode_switches()))
+
+
+@needs_fusing
+def test_dynamos_settings():
+    missing = [name for name in internals._LATER_DYNAMO_SETTINGS if not hasattr(torch._dynamo.config, name)]
+    assert not missing or torch.__version__ < "2.13"
+    with internals.dynamo_settings(""):
+        assert torch._dynamo.config.allow_unspec_int_on_nn_module
+    assert not torch._dynamo.config.allow_unspec_int_on_nn_module
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot say which hooks hold the saved tensors")
+def test_a_checkpoint_and_its_recomputation_are_known_as_one():
+    seen = []
+
+    def step(x):
+        current = checkpoints.current()
+        seen.append(current.recall("step") if current.is_recomputing else current.remember("step", len(x)))
+        return x.sin()
+
+    first, second = (checkpoint(step, torch.ones(n, requires_grad=True), use_reentrant=False).sum() for n in (2, 3))
+    first.backward(retain_graph=True), second.backward(), first.backward()
+    assert seen == [None, None, 2, 3, 2] and checkpoints.current() is None
