@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from .model import with_uneven_norms
 from .section import Bar, Rows, Section, Table
-from .timing import besides_compiling, busy_microseconds, device_turns, host_turns
+from .timing import besides_compiling, busy_microseconds, device_turns, host_turns, median_ratio
 from .variants import BOTH, COMPILED, FUSED, LIGER, NAMES, PATCH, STOCK, Variant, has_liger, variant
 
 TRAINING, INFERENCE, FIRST = "training", "inference", "first step, s"
@@ -98,7 +97,8 @@ def checked_variants(block: Block) -> tuple[dict[str, Variant], dict[str, float]
     stock, variants, seconds = with_uneven_norms(block.model).bfloat16(), {}, {}
     wanted = _step(Variant(stock), block.arguments, TRAINING)
     for name in (name for name in NAMES if name != LIGER or (block.decoding and has_liger())):
-        variants[name] = variant(name, stock, lambda model: [_block_of(model)])
+        # Decoding is timed in a CUDA graph, which is what "always" is for. It changes nothing at the other sizes.
+        variants[name] = variant(name, stock, lambda model: [_block_of(model)], "always" if name == FUSED else True)
         found, seconds[name] = besides_compiling(functools.partial(_step, variants[name], block.arguments, TRAINING))
         for part in (slice(2), slice(2, None)):
             a, b = (torch.cat([each.flatten().float() for each in results[part]]) for results in (found, wanted))
@@ -121,7 +121,7 @@ def _measure(make: Callable[[], Block]) -> dict[str, Any]:
         row[mode] = busy_microseconds(steps(block.arguments, mode))
     eager = {name: step for name, step in steps(block.arguments, TRAINING).items() if name in (PATCH, FUSED)}
     turns = host_turns(eager, repeats=1, turns=40)
-    row["host, over patch"] = statistics.median(a / b for a, b in zip(turns[FUSED], turns[PATCH], strict=True))
+    row["host, over patch"] = median_ratio(turns, FUSED, PATCH)
     if block.decoding:
         row["decoding"] = device_turns({name: [step] for name, step in steps(block.decoding, INFERENCE).items()})
     return row | ({"left_out": {LIGER: "not installed"}} if block.decoding and not has_liger() else {})

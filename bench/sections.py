@@ -1,6 +1,21 @@
 """Every section, in the order in which they run."""
 
-from . import accuracy, blocks, chains, context, fused_models, host, kernels, lengths, mlp, model, xla
+from . import (
+    accuracy,
+    blocks,
+    calls,
+    census,
+    chains,
+    context,
+    decoding,
+    fused_models,
+    host,
+    kernels,
+    lengths,
+    mlp,
+    model,
+    xla,
+)
 
 SECTIONS = {
     "host": host.SECTION,
@@ -12,6 +27,9 @@ SECTIONS = {
     "model": model.SECTION,
     "blocks": blocks.SECTION,
     "fused_models": fused_models.SECTION,
+    "calls": calls.SECTION,
+    "decoding": decoding.SECTION,
+    "census": census.SECTION,
     "mlp": mlp.SECTION,
     "jax": xla.SECTION,
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import operator
 import random
@@ -116,6 +117,26 @@ def host_turns(calls: dict[str, Callable[[], object]], repeats: int, turns: int)
                 call()
             times[name].append((time.perf_counter() - start) / repeats * 1e6)
     return times
+
+
+def elapsed_turns(calls: Mapping[str, Callable[[], object]], turns: int) -> dict[str, list[float]]:
+    """Microseconds until the device has finished each call, in shuffled turns, after one turn that does not count."""
+
+    def finished(call: Callable[[], object]) -> None:
+        call()
+        torch.cuda.synchronize()
+
+    times = host_turns({name: functools.partial(finished, call) for name, call in calls.items()}, 1, turns + 1)
+    return {name: each[1:] for name, each in times.items()}
+
+
+def median_ratio(times: Mapping[str, Sequence[float]], name: str, other: str) -> float:
+    """Of the two times within a turn."""
+    return statistics.median(a / b for a, b in zip(times[name], times[other], strict=True))
+
+
+def median_milliseconds(times: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: statistics.median(each) / 1000 for name, each in times.items()}
 
 
 def host_microseconds(calls: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:

@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from unittest import mock
 
 import cupy_rmsnorm.torch as ours
@@ -25,13 +25,15 @@ def has_liger() -> bool:
     return importlib.util.find_spec("liger_kernel") is not None
 
 
-def variant(name: str, stock: Any, blocks_of: Callable[[Any], Iterable[Any]]) -> Variant:
+def variant(
+    name: str, stock: Any, blocks_of: Callable[[Any], Iterable[Any]], fuse: bool | Literal["always"] = True
+) -> Variant:
     """A copy of the model. Blocks are compiled one by one."""
     model = copy.deepcopy(stock)
     if name == LIGER:
         return _with_liger(model)
     if name in (PATCH, FUSED, BOTH):
-        ours.patch(model, fuse=name != PATCH)
+        ours.patch(model, fuse=name != PATCH and fuse)
     for block in blocks_of(model) if name in (COMPILED, BOTH) else ():
         block.compile(dynamic=False)
     return Variant(model)

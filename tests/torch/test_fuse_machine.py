@@ -124,7 +124,7 @@ class Twins(RuleBasedStateMachine):
 
     @rule(
         batch=st.sampled_from([1, 3]),
-        repeats=st.integers(1, 3),
+        repeats=st.integers(1, 5),
         mode=st.sampled_from([torch.no_grad, torch.inference_mode]),
     )
     def generate(self, batch, repeats, mode):
@@ -202,8 +202,12 @@ class Twins(RuleBasedStateMachine):
         assert "its graph raised" not in str(self.report)
 
 
-@pytest.mark.parametrize("options", [{"fuse": "always"}], ids=str)
-def test_a_fused_model_and_its_twin(kernel_device, options):
+@pytest.mark.parametrize(
+    "options",
+    [{"fuse": "always", "cuda_graphs": True}, pytest.param({"fuse": "always"}, marks=pytest.mark.thorough)],
+    ids=str,
+)
+def test_a_fused_model_and_its_twin(replay_device, options):
     machines = []
     examples = int(os.environ.get("CUPY_RMSNORM_TEST_EXAMPLES", 3))
     settings = hypothesis.settings(
@@ -215,5 +219,5 @@ def test_a_fused_model_and_its_twin(kernel_device, options):
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    run_state_machine_as_test(lambda: machines.append(Twins(kernel_device, options)) or machines[-1], settings=settings)
+    run_state_machine_as_test(lambda: machines.append(Twins(replay_device, options)) or machines[-1], settings=settings)
     assert any(machine.report.share_fused for machine in machines)

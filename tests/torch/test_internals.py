@@ -50,7 +50,7 @@ def test_the_short_cuts_that_have_a_slower_stand_in():
     class Function(torch.autograd.Function):
         backward = staticmethod(lambda ctx, dy: dy)
 
-    assert internals.direct_apply(Function) != Function.apply
+    assert inspect.isbuiltin(internals.direct_apply(Function)) and Function._backward_cls.apply is Function.backward
     assert isinstance(torch.ops.cupy_rmsnorm.run.default._op, functools.partial)
     if torch.version.cuda:
         assert callable(torch._C._cuda_getDevice) and callable(torch._C._cuda_getCurrentRawStream)

@@ -233,6 +233,16 @@ def size_expression(size: torch.SymInt) -> Any:
     return size.node.expr
 
 
+def symbols_of(example: object) -> set[object]:
+    """Those in a symbolic number, in a tensor's sizes and strides, or in a tuple of either."""
+    if isinstance(example, Tensor):
+        return symbols_of((*example.shape, *(example.stride() if example.layout == torch.strided else ())))
+    if isinstance(example, (tuple, list)):
+        return set().union(*map(symbols_of, example))
+    is_symbolic = isinstance(example, (torch.SymInt, torch.SymFloat, torch.SymBool))
+    return set(example.node.expr.free_symbols) if is_symbolic else set()  # type: ignore[attr-defined]
+
+
 # The entries of a module's `__dict__` that hold its hooks, and the one that holds its children.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 CHILDREN = "_modules"
@@ -442,18 +452,18 @@ class Guards:
     """Dynamo's test of whether the one trace of a function serves a call. It takes the arguments by name."""
 
     def __init__(self, function: types.FunctionType) -> None:
-        (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
-        self._manager = entry.guard_manager
-        self._check = self._manager.root.check
         self._traced = function  # the entry lives as long as its code does
+        self._entries = functools.partial(torch._C._dynamo.eval_frame._debug_get_cache_entry_list, function.__code__)
+        self._manager = self._entries()[0].guard_manager
+        self._check = self._manager.root.check
 
     def hold(self, arguments: dict[str, Any]) -> bool:
-        return self._manager.cache_entry is not None and self._check(arguments)
+        return not self.have_lapsed() and self._check(arguments)
 
-    @property
     def have_lapsed(self) -> bool:
         """Whether an object that they know by its address has died, or torch.compiler.reset has been called."""
-        return self._manager.cache_entry is None
+        entries = self._entries()
+        return not entries or entries[0].guard_manager is not self._manager
 
     def first_failure(self, arguments: dict[str, Any]) -> str:
         """As source code, or in Dynamo's words. Where one test of sizes fails, Dynamo lists them all."""
@@ -466,12 +476,16 @@ class Guards:
         return str(tests[-1]) if tests else ""
 
 
-def traced_function(function: types.FunctionType, run_graph: Callable[..., Any]) -> Callable[..., Any]:
-    """What Dynamo would run for it: code that gathers the graph's inputs, calls it, and repeats the side effects."""
-    (entry,) = torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
-    (graph_name,) = (name for name in entry.code.co_names if name.startswith("__compiled_fn"))
-    function.__globals__[graph_name] = run_graph
-    return types.FunctionType(entry.code, function.__globals__)
+class TracedCode:
+    """What Dynamo would run for a function: code that gathers the graph's inputs, calls it, and repeats side effects."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        (entry,) = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+        self._code, self._globals = entry.code, function.__globals__
+        (self._graph_name,) = (name for name in self._code.co_names if name.startswith("__compiled_fn"))
+
+    def calling(self, run_graph: Callable[..., Any]) -> Callable[..., Any]:
+        return types.FunctionType(self._code, self._globals | {self._graph_name: run_graph})
 
 
 def inductor() -> tuple[Any, Any]:
@@ -482,6 +496,9 @@ def inductor() -> tuple[Any, Any]:
 
 
 # ---- Short cuts on the way to a launch.
+
+
+copy_each = torch._foreach_copy_  # one launch for several tensors of one dtype
 
 
 def guard_for(tensors: Sequence[Tensor], sizes: Any, strides: Any) -> Callable[..., bool]:

@@ -17,6 +17,7 @@ from torch.nn import Module
 from .._dispatch.internals import REPLICATE
 from .capture.block import Block
 from .capture.graphs import Build
+from .capture.replay import Lane
 from .classes import BLOCK, FUSION, ask_for_fusion, forward_like, is_block_forward, keepers_of_forward
 from .fusion import inductor
 from .patched import Patched
@@ -30,14 +31,15 @@ _numbers = itertools.count()
 class Fusion:
     """What the modules of one model share. A copy starts with no graphs."""
 
-    def __init__(self, is_always: bool = False) -> None:
-        self.is_always = is_always
+    def __init__(self, is_always: bool = False, replays: bool = False) -> None:
+        self.is_always, self.replays = is_always, replays
+        self.lanes: dict[Hashable, Lane] = {}
         self.ledger, self.key = Ledger(), str(next(_numbers))
         self.builds: dict[Hashable, Build] = {}
         inductor.ledgers[self.key] = self.ledger
 
     def __reduce__(self) -> Any:
-        return Fusion, (self.is_always,)
+        return Fusion, (self.is_always, self.replays)
 
     def mark_graph(self) -> None:
         inductor.install(self.key)

@@ -19,7 +19,7 @@ _NAMED_LIKE_A_NORM = re.compile(r"(?i)rms|norm(?!al)")
 
 def patch(
     model: Any, *, memory_efficient: bool = False, layer_norms: bool = False, exact: bool = True,
-    fuse: bool | Literal["always"] = False, exclude: str | Iterable[str] = (),
+    fuse: bool | Literal["always"] = False, exclude: str | Iterable[str] = (), cuda_graphs: bool = False,
 ) -> PatchReport:  # fmt: skip
     """Put every RMSNorm of a model, or of a diffusers pipeline, on our kernels, in place, and report what was done.
 
@@ -28,13 +28,15 @@ def patch(
 
     `layer_norms` also takes LayerNorms, and `exact=False` norms that round otherwise in 16 bits. `fuse` implies
     `layer_norms`, and folds into each norm what stands next to it, in calls that are large enough to gain; "always" does
-    so in every call. `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms
+    so in every call. `cuda_graphs` implies `fuse`, and replays small calls that need no gradient, such as the steps of
+    `generate`. `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms
     ignore `memory_efficient`. A second call replaces the first.
     """
     layer_norms, exact = one_of("layer_norms", layer_norms, (False, True)), one_of("exact", exact, (False, True))
-    fuse = one_of("fuse", fuse, (False, True, "always"))
+    cuda_graphs = one_of("cuda_graphs", cuda_graphs, (False, True))
+    fuse = one_of("fuse", fuse, (False, True, "always")) or cuda_graphs
     if fuse and torch.__version__ < "2.7":
-        raise RuntimeError(f"fuse is {fuse!r}, which needs torch 2.7; this is {torch.__version__}")
+        raise RuntimeError(f"fuse and cuda_graphs need torch 2.7; this is {torch.__version__}")
     settings = Settings(bool(memory_efficient), layer_norms or bool(fuse), exact, skips_small=fuse is True)
     roots = _roots(model)
     excluded = _excluded(roots, [exclude] if isinstance(exclude, str) else list(exclude))
@@ -45,7 +47,7 @@ def patch(
 
     from .blocks import Fusion  # it imports Dynamo, which takes a second
 
-    fusion = Fusion(is_always=fuse == "always")
+    fusion = Fusion(is_always=fuse == "always", replays=cuda_graphs)
     for name, root in roots.items():
         fusion.take_blocks_of(root, name, excluded)
     for _, module in _named_modules(roots):

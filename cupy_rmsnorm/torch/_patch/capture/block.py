@@ -1,9 +1,11 @@
-"""One block of a fused model, and the route of each of its calls: a graph, or its own forward."""
+"""One block of a fused model, and the route of each of its calls: a graph, a replay of it, or its own forward."""
 
+import collections
 import contextlib
+import functools
 import logging
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -14,7 +16,7 @@ from ..._dispatch.kernels import has_kernels
 from .. import sizes
 from ..classes import is_block_forward
 from ..patched import Patched, refresh
-from . import arguments, caches
+from . import arguments, caches, replay
 from .graphs import Arguments, BlockGraph, Build, Shelf
 from .inventory import Inventory
 from .refusal import Refusal
@@ -24,7 +26,17 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("cupy_rmsnorm")
 _TOO_SMALL = 'the call was too small to gain. Pass fuse="always" to fuse it all the same'
+_NO_VIEW = contextlib.nullcontext()
 _is_cache_type: dict[type, bool] = {}
+
+
+class _Route(NamedTuple):
+    """Where to look for a call's graph."""
+
+    shelf: Shelf
+    view: caches.View | None
+    first: Tensor  # the first tensor among the arguments
+    is_replayed: bool
 
 
 class Block:
@@ -39,31 +51,38 @@ class Block:
         self._has_opened = False
         # Without a gradient and with one, the least bytes of a first argument for which a graph pays.
         self._least_bytes = [0, 0] if fusion.is_always else list(sizes.WORTH_TRACING)
+        self._recent_shapes: collections.deque[torch.Size] = collections.deque(maxlen=replay.RECENT_CALLS)
+        self._repeated_shapes: collections.deque[torch.Size] = collections.deque(maxlen=replay.MOST_RECORDINGS)
+        self._replays: replay.Replays | None = None
+        self._replaying: dict[BlockGraph, Callable[..., Any]] = {}
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Block, (self.fusion, self.class_name, self.name, self.is_part)
 
     def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_recorded = is_grad_enabled()
         if is_recorded and (checkpoint := checkpoints.current()):
-            return self._call_in_checkpoint(module, args, kwargs, checkpoint)
-        first = args[0] if args else None
+            return self._call_in_checkpoint({"module": module, "args": args, "kwargs": kwargs}, checkpoint)
+        # A small call of a small block has only a few microseconds to spare, so it is told before anything else.
+        first = args[0] if args and not self.fusion.replays else None
         if type(first) is Tensor and not first.is_nested and sizes.bytes_of(first) < self._least_bytes[is_recorded]:
             self.record.unfused[_TOO_SMALL] += 1
             return type(module).forward(module, *args, **kwargs)
+        given = {"module": module, "args": args, "kwargs": kwargs}
         try:
-            return self._call_graph(module, args, kwargs)
+            return self._call_graph(given)
         except Refusal as raised:
             refusal = raised.with_traceback(None)
-        return self._call_own_forward(module, args, kwargs, refusal)
+        return self._call_own_forward(given, refusal)
 
-    def _call_graph(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_graph(self, given: Arguments) -> Any:
         """Raises a Refusal, with nothing changed, if the block's own forward must answer."""
-        shelf, view = self._shelf_for(module, args, kwargs)
-        with view or contextlib.nullcontext():
-            graph = self._graph_on(shelf, {"module": module, "args": args, "kwargs": kwargs}, view)
+        route = self._route_of(given)
+        with route.view or _NO_VIEW:
+            graph = self._graph_for(given, route)
+            run = self._replay_of(graph, route.first.device) if route.is_replayed else graph.run
             try:
-                result = graph.run(module, args, kwargs)
+                result = run(*given.values())
             except Exception as error:
                 if not graph.can_run_again:
                     raise
@@ -72,66 +91,80 @@ class Block:
         self.record.fused += 1
         return result
 
-    def _call_in_checkpoint(
-        self,
-        module: Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        checkpoint: checkpoints.Checkpoint | checkpoints.OtherHooks,
-    ) -> Any:
+    def _call_in_checkpoint(self, given: Arguments, checkpoint: checkpoints.Checkpoint | checkpoints.OtherHooks) -> Any:
         """The route is chosen once, in forward. Its recomputation follows it, whatever has changed since."""
+        module, args, kwargs = given.values()
         if isinstance(checkpoint, checkpoints.OtherHooks):
-            return self._call_own_forward(module, args, kwargs, _UNDER_OTHER_HOOKS)
+            return self._call_own_forward(given, _UNDER_OTHER_HOOKS)
         if checkpoint.is_recomputing:
             graph = checkpoint.recall(module)
             return graph.run(module, args, kwargs) if graph else type(module).forward(module, *args, **kwargs)
         try:
-            shelf, view = self._shelf_for(module, args, kwargs)
-            if view:
+            route = self._route_of(given)
+            if route.view:
                 raise Refusal("it has a cache inside a checkpoint; pass use_cache=False", tries_parts=False)
-            graph = self._graph_on(shelf, {"module": module, "args": args, "kwargs": kwargs}, view)
+            graph = self._graph_for(given, route)
         except Refusal as raised:
             graph, refusal = None, raised.with_traceback(None)
         checkpoint.remember(module, graph)
         if graph is None:
-            return self._call_own_forward(module, args, kwargs, refusal)
+            return self._call_own_forward(given, refusal)
         self.record.fused += 1
         return graph.run(module, args, kwargs)
 
-    def _call_own_forward(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: Refusal) -> Any:
+    def _call_own_forward(self, given: Arguments, refusal: Refusal) -> Any:
+        module, args, kwargs = given.values()
         if refusal.tries_parts and not self._has_opened:
             self._has_opened = True
             self.fusion.take_parts_of(module, self.name)
         result = type(module).forward(module, *args, **kwargs)
-        # Only now is it known that the call itself was not at fault.
-        refusal.confirm()
+        refusal.confirm()  # only now is it known that the call itself was not at fault
         self.record.unfused[refusal.reason] += 1
         return result
 
-    def _shelf_for(
-        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Shelf, caches.View | None]:
+    def _route_of(self, given: Arguments) -> _Route:
         """It also makes every test that Dynamo's guards do not."""
+        module, args, kwargs = given.values()
         if internals.is_watched() or internals.has_function_mode() or internals.compiler_is_waiting():
             raise Refusal("a tracer, a function transform or a torch mode was active", tries_parts=False)
         values = (*args, *kwargs.values())
-        first = next((each for each in values if isinstance(each, Tensor)), None)
-        if first is None or type(first) not in internals.PLAIN_TYPES or first.is_nested or not has_kernels(first):
-            raise Refusal("its first tensor argument is not a plain tensor on a GPU", tries_parts=False)
+        first = _first_tensor(values)
+        is_replayed = self.fusion.replays and self._suits_replay(module, first)
         if sizes.bytes_of(first) < self._least_bytes[is_grad_enabled()]:
-            raise Refusal(_TOO_SMALL, tries_parts=False)
+            if not is_replayed:
+                raise Refusal(_TOO_SMALL, tries_parts=False)
+            self._check_repeats(first.shape)
         inventory, build = self._inventory_of(module)
         if internals.has_global_hooks():
             raise Refusal("a hook is registered for every module. Remove it to fuse", tries_parts=False)
         if inventory.hooked is not None:
-            raise Refusal(
-                f"{'.'.join(filter(None, (self.name, inventory.hooked)))} has a hook. Remove it to fuse that block"
-            )
+            hooked = f"{self.name}.{inventory.hooked}".lstrip(".")
+            raise Refusal(f"{hooked} has a hook. Remove it to fuse that block")
         types = tuple(map(type, values))
         cache = _cache_among(values, types)
         view = None if cache is None else caches.View(cache, inventory.layer_index)
         ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
-        return build.shelves[_modes(module), types, ones, view and view.outline], view
+        return _Route(build.shelves[_modes(module), types, ones, view and view.outline], view, first, is_replayed)
+
+    def _suits_replay(self, module: Module, first: Tensor) -> bool:
+        if sizes.bytes_of(first) > sizes.MOST_REPLAYED or not replay.can_replay(first.device):
+            reason = "the call was large, so the host keeps up with the device"
+        elif is_grad_enabled() and (first.requires_grad or any(each.requires_grad for each in module.parameters())):
+            reason = replay.NEEDS_GRADIENT
+        else:
+            return True
+        self.record.not_replayed[reason] += 1
+        return False
+
+    def _check_repeats(self, shape: torch.Size) -> None:
+        """A small call is worth a trace only for the sake of replays, and a prompt's length seldom comes again."""
+        if shape in self._repeated_shapes:
+            return
+        is_new = shape not in self._recent_shapes
+        self._recent_shapes.append(shape)
+        if is_new:
+            raise Refusal("its shape was new. A small call is replayed once its shape comes again", tries_parts=False)
+        self._repeated_shapes.append(shape)
 
     def _inventory_of(self, module: Module) -> tuple[Inventory, Build]:
         if self._inventory is None or self._build is None or not self._inventory.holds():
@@ -139,39 +172,55 @@ class Block:
             self._build = self.fusion.builds.setdefault(self._inventory.build, Build(self.class_name))
         return self._inventory, self._build
 
-    def _graph_on(self, shelf: Shelf, given: Arguments, view: caches.View | None) -> BlockGraph:
-        graph = shelf.find(given) or self._new_graph(shelf, given, view)
+    def _graph_for(self, given: Arguments, route: _Route) -> BlockGraph:
+        graph = route.shelf.find(given) or self._new_graph(given, route)
         if graph.objection:
             raise Refusal(graph.objection, tries_parts=False)
+        if route.is_replayed and not graph.replayable.objection:
+            return graph
+        if not graph.fuses:
+            raise Refusal("nothing in it can be fused", tries_parts=False)
         if graph.launches_saved < sizes.MANY_LAUNCHES and not self.fusion.is_always:
             self._least_bytes[is_grad_enabled()] = sizes.BOUND_BY_THE_DEVICE
-            first = next(each for each in (*given["args"], *given["kwargs"].values()) if isinstance(each, Tensor))
-            if sizes.bytes_of(first) < sizes.BOUND_BY_THE_DEVICE:
+            if sizes.bytes_of(route.first) < sizes.BOUND_BY_THE_DEVICE:
                 raise Refusal(_TOO_SMALL, tries_parts=False)
         return graph
 
-    def _new_graph(self, shelf: Shelf, given: Arguments, view: caches.View | None) -> BlockGraph:
+    def _new_graph(self, given: Arguments, route: _Route) -> BlockGraph:
+        shelf, view, first, _ = route
         if shelf.refusal:
             raise Refusal(shelf.refusal.reason, shelf.refusal.tries_parts)
         values = [each for each in (*given["args"], *given["kwargs"].values()) if not view or each is not view.cache]
-        tensors = list(arguments.tensors_in(values))
-        if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        tensors = [first, *arguments.tensors_in(values)]
+        if replay.is_capturing(first.device):  # a probe waits for the device
             raise Refusal("a CUDA graph was being captured; run the model once before capturing", tries_parts=False)
         inventory, build = self._inventory_of(given["module"])
         for each in inventory.modules:
             if isinstance(each, Patched):
                 refresh(each)
         try:
-            if view:
-                view.check()
-                tensors += view.tensors()
-            lengths = tensors[0].shape[:-1]
-            axes = [(tensor, arguments.varying_axes(tensor, lengths)) for tensor in dict.fromkeys(tensors)]
-            graph = build.add_graph(shelf, given, axes)
+            graph = build.add_graph(shelf, given, tensors, view.tensors() if view else [])
         except Refusal as refusal:
             raise _NoMoreGraphs(shelf, refusal) from None
         self.fusion.ledger.add_findings(self.class_name, graph.findings)
         return graph
+
+    def _replay_of(self, graph: BlockGraph, device: torch.device) -> Callable[..., Any]:
+        """The graph's function, with this block's recordings in place of the graph."""
+        if self._replays is None or self._replays.device != device:
+            self._replays, self._replaying = replay.Replays(device, self.fusion.lanes, self.record), {}
+        if graph not in self._replaying:
+            self._replaying[graph] = graph.code.calling(functools.partial(self._replays.run, graph.replayable))
+        return self._replaying[graph]
+
+
+def _first_tensor(values: tuple[object, ...]) -> Tensor:
+    for each in values:
+        if isinstance(each, Tensor):
+            if type(each) in internals.PLAIN_TYPES and not each.is_nested and has_kernels(each):
+                return each
+            break
+    raise Refusal("its first tensor argument is not a plain tensor on a GPU", tries_parts=False)
 
 
 class _NoMoreGraphs(Refusal):

@@ -19,7 +19,7 @@ _PAIR = "EncoderDecoderCache"
 
 
 def is_cache(value: object) -> bool:
-    """Of any kind. `View.check` says whether it can be served."""
+    """Of any kind. `View` says whether it can be served."""
     return any(each.__module__ == _HOME and each.__name__ == "Cache" for each in type(value).__mro__)
 
 
@@ -89,15 +89,13 @@ class View:
     def outline(self) -> Hashable:
         return tuple([(type(layer), getattr(layer, "is_initialized", None)) for layer in self.layers])
 
-    def check(self) -> None:
+    def tensors(self) -> list[Tensor]:
+        """What the block's layers hold. Raises a Refusal for a layer of a kind that cannot be served."""
         for layer in self.layers:
             if type(layer).__module__ != _HOME or "Quantized" in type(layer).__name__:
                 raise Refusal(
                     f"its cache's layer is a {type(layer).__name__}, which is quantised or unknown", tries_parts=False
                 )
-
-    def tensors(self) -> list[Tensor]:
-        """What the block's layers hold."""
         values = [value for layer in self.layers for value in vars(layer).values()]
         values += [item for value in values if isinstance(value, dict) for item in value.values()]
         return [value for value in values if isinstance(value, Tensor)]

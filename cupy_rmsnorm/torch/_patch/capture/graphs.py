@@ -3,12 +3,20 @@
 import collections
 import itertools
 import re
-from collections.abc import Callable, Hashable
+import types
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+from torch import Tensor
+from torch.fx import Node
+
 from ..._dispatch import internals
+from ..fusion.values import example
 from . import modes, tracing
+from .arguments import varying_axes
+from .pieces import Inputs
 from .refusal import Refusal
+from .replay import Replayable
 
 _MOST_GRAPHS_OF_A_BUILD, _MOST_GRAPHS_OF_A_SHELF = 32, 8
 # When this many graphs differ in one number, the block needs one for every value that the number takes.
@@ -24,12 +32,15 @@ Arguments = dict[str, Any]  # `module`, `args` and `kwargs`, as the guards take 
 class BlockGraph:
     """One trace, ready to run. `run(module, args, kwargs)` gives what the block's forward would."""
 
-    def __init__(self, guards: internals.Guards, run: Callable[..., Any], trace: tracing.Trace) -> None:
-        self.guards, self.run = guards, run
+    def __init__(self, function: types.FunctionType, trace: tracing.Trace, inputs: Inputs) -> None:
+        self.guards, self.code = internals.Guards(function), internals.TracedCode(function)
+        forward = modes.leaving_modes(trace.module.graph, trace.module.forward)
+        self.run = self.code.calling(forward)
+        self.replayable = Replayable(trace.module, inputs, forward)
         self.findings, self.launches_saved = trace.findings, trace.launches_saved
         self.can_run_again = trace.can_run_again
-        # Why the block's own forward should run instead, if it should.
-        self.objection = None if any(each.is_fused for each in trace.findings) else "nothing in it can be fused"
+        self.fuses = any(each.is_fused for each in trace.findings)
+        self.objection: str | None = None  # why it may no longer run
 
 
 class Shelf:
@@ -47,7 +58,7 @@ class Shelf:
 
     def check_room(self, arguments: Arguments) -> None:
         """Raises a Refusal if a graph for this call, which none serves, would only be the next of many."""
-        self.graphs = [graph for graph in self.graphs if not graph.guards.have_lapsed]
+        self.graphs = [graph for graph in self.graphs if not graph.guards.have_lapsed()]
         failures = [graph.guards.first_failure(arguments) for graph in self.graphs]
         values = collections.defaultdict(set)
         for failure in failures:
@@ -84,14 +95,29 @@ class Build:
         self._name = f"{class_name}_{next(_numbers)}"
         self._traces = 0
 
-    def add_graph(self, shelf: Shelf, arguments: Arguments, symbolic_axes: Any) -> BlockGraph:
+    def add_graph(
+        self, shelf: Shelf, arguments: Arguments, given: Sequence[Tensor], cached: Sequence[Tensor]
+    ) -> BlockGraph:
+        """`given` are the tensors among the arguments, and `cached` those in the block's layer of the cache."""
         shelf.check_room(arguments)
         if self._traces >= _MOST_GRAPHS_OF_A_BUILD:
             raise Refusal(f"it has been called in more than {_MOST_GRAPHS_OF_A_BUILD} ways", tries_parts=False)
         self._traces += 1
-        function = tracing.new_function(self._name, type(arguments["module"]).forward)
-        trace = tracing.trace(function, (arguments["module"], arguments["args"], arguments["kwargs"]), symbolic_axes)
-        run = internals.traced_function(function, modes.forward_of(trace.module))
-        graph = BlockGraph(internals.Guards(function), run, trace)
+        module, lengths = arguments["module"], given[0].shape[:-1]
+        function = tracing.new_function(self._name, type(module).forward)
+        symbolic_axes = [(tensor, varying_axes(tensor, lengths)) for tensor in dict.fromkeys([*given, *cached])]
+        trace = tracing.trace(function, (module, arguments["args"], arguments["kwargs"]), symbolic_axes)
+
+        weights = [
+            node
+            for node in _placeholders_for([*module.parameters(), *module.buffers()], trace)
+            if not internals.symbols_of(example(node))
+        ]
+        first = next(iter(_placeholders_for(given[:1], trace)), None)
+        graph = BlockGraph(function, trace, Inputs(first, weights, _placeholders_for(cached, trace)))
         shelf.graphs = [*shelf.graphs, graph]
         return graph
+
+
+def _placeholders_for(tensors: Sequence[Tensor], trace: tracing.Trace) -> list[Node]:
+    return [node for node, real in trace.inputs.items() if any(real is each for each in tensors)]

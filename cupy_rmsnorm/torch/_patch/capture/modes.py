@@ -5,43 +5,62 @@ Dynamo writes one as two separate nodes, so an exception between them would leav
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, Node
 
 from ..._dispatch.internals import mode_switches
 from ..fusion.operations import Kind, kind_of
 
 
-def forward_of(module: GraphModule) -> Callable[..., Any]:
-    """The graph as a function that leaves every mode that it has entered, also when it raises."""
-    graph, switches = module.graph, mode_switches()
-    nodes = [node for node in graph.nodes if kind_of(node) is Kind.MODE]
-    if nodes:
-        with graph.inserting_before(next(iter(graph.nodes))):
-            entered = graph.placeholder("entered_modes")
-        for node in nodes:
-            if node.target is switches.enter_autocast:
-                node.target, node.args = _enter_autocast, (entered, *node.args)
-            elif node.target is switches.exit_autocast:
-                node.op, node.target = "call_method", "close"
-    forward = GraphModule(module, graph).forward  # Dynamo's own module puts off writing its code
-    return functools.partial(_run_and_leave, forward) if nodes else forward
+class _Entered(threading.local):
+    """The autocasts that graphs have entered on this thread and not yet left, innermost last."""
+
+    def __init__(self) -> None:
+        self.stack: list[contextlib.ExitStack] = []
 
 
-def _enter_autocast(entered: contextlib.ExitStack, *settings: Any) -> contextlib.ExitStack:
-    own = entered.enter_context(contextlib.ExitStack())
-    own.enter_context(torch.autocast(*settings))
-    return own
+_entered = _Entered()
+
+
+def track(graph: Graph) -> None:
+    """Makes the graph note each autocast that it enters."""
+    switches = mode_switches()
+    for node in graph.nodes:
+        if node.target is switches.enter_autocast:
+            node.target = _enter_autocast
+        elif node.target is switches.exit_autocast:
+            node.target = _exit_autocast
+
+
+def is_switch(node: Node) -> bool:
+    return kind_of(node) is Kind.MODE or node.target in (_enter_autocast, _exit_autocast)
+
+
+def leaving_modes(graph: Graph, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that runs the graph, made to leave every mode that it has entered, also when it raises."""
+    return functools.partial(_run_and_leave, forward) if any(map(is_switch, graph.nodes)) else forward
+
+
+def _enter_autocast(*settings: Any) -> None:
+    entered = contextlib.ExitStack()
+    entered.enter_context(torch.autocast(*settings))
+    _entered.stack.append(entered)
+
+
+def _exit_autocast(_: None = None) -> None:
+    _entered.stack.pop().close()
 
 
 def _run_and_leave(forward: Callable[..., Any], *inputs: object) -> Any:
-    was_recording = torch.is_grad_enabled()
+    was_recording, depth = torch.is_grad_enabled(), len(_entered.stack)
     try:
-        with contextlib.ExitStack() as entered:
-            return forward(entered, *inputs)
+        return forward(*inputs)
     except BaseException:
+        while len(_entered.stack) > depth:
+            _exit_autocast()
         torch.set_grad_enabled(was_recording)
         raise

@@ -15,16 +15,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.nn import Module
 
 from ..._dispatch import internals
 from ..classes import capturing
 from ..fusion import fuse, inductor
 from ..fusion.memory import inputs_memory, written_memory
-from ..fusion.operations import Kind, kind_of, name_of
-from ..fusion.values import is_tensor
+from ..fusion.operations import Kind, kind_of, launches_kernel, name_of
 from ..report import Finding
+from . import modes
 from .refusal import Refusal
 
 _log = logging.getLogger("cupy_rmsnorm")
@@ -53,6 +53,7 @@ class Trace:
     """A block's graph after the fusion pass."""
 
     module: GraphModule
+    inputs: dict[Node, object]  # what each placeholder was in the call that was traced
     findings: list[Finding]
     launches_saved: int  # over plain `patch`
     can_run_again: bool  # whether a run that raised has left nothing changed
@@ -81,7 +82,7 @@ class _Tracer:
         self.objection = self.objection or objection
         raise RuntimeError(objection)
 
-    def backend(self, module: GraphModule, _: object) -> Callable[..., NoReturn]:
+    def backend(self, module: GraphModule, real_inputs: Sequence[object]) -> Callable[..., NoReturn]:
         graph = module.graph
         inductor.take_marks(graph)
         if internals.trace_drew_python_random_numbers():
@@ -89,12 +90,15 @@ class _Tracer:
         for node in graph.nodes:
             if kind_of(node) in (Kind.UNKNOWN, Kind.TRANSFORM):
                 self.refuse(_objection_to(node))
-        launches = _launches(graph)
+        launches = sum(map(launches_kernel, graph.nodes))
         findings = fuse(graph, runs_eagerly=True)
         is_random = any(kind_of(node) is Kind.RANDOM for node in graph.nodes)
         writes_inputs = bool(written_memory(graph.nodes) & inputs_memory(graph))
-        can_run_again = not (is_random or writes_inputs)
-        self.trace = Trace(module, findings, launches - _launches(graph), can_run_again)
+        saved = launches - sum(map(launches_kernel, graph.nodes))
+        modes.track(graph)
+        inputs = dict(zip(graph.find_nodes(op="placeholder"), real_inputs, strict=True))
+        # Dynamo's own module would put off writing its code.
+        self.trace = Trace(GraphModule(module, graph), inputs, findings, saved, not (is_random or writes_inputs))
         return _stop
 
 
@@ -104,12 +108,6 @@ def _takes_eager_branches(module_name: str) -> bool:
 
 def _stop(*_: object) -> NoReturn:
     raise _Traced
-
-
-def _launches(graph: Graph) -> int:
-    """About how many kernels it runs."""
-    busy = (Kind.ARITHMETIC, Kind.JOIN, Kind.PLAIN, Kind.RANDOM)
-    return sum(kind_of(node) is Kind.OURS or (kind_of(node) in busy and is_tensor(node)) for node in graph.nodes)
 
 
 def _objection_to(node: Node) -> str:
@@ -155,8 +153,9 @@ def trace(
         with _tracing(tracer, symbolic_axes):
             torch.compile(function, backend=tracer.backend, fullgraph=True)(*call)
     except _Traced:
-        assert tracer.trace is not None
-        return tracer.trace
+        found, tracer.trace = tracer.trace, None  # Dynamo keeps the backend, and so the tracer
+        assert found is not None
+        return found
     except Exception as error:  # Dynamo raises many kinds, and passes on those of the code that it traces
         _log.debug("could not capture %s", type(call[0]).__name__, exc_info=True)
         raise Refusal(f"it could not be captured whole: {tracer.objection or _in_plain_words(error)}") from None

@@ -174,6 +174,18 @@ def _is_told_to_write(node: Node) -> bool:
     return "inplace" in parameters and bool(argument(node, parameters.index("inplace"), "inplace"))
 
 
+def is_foreign_operator(node: Node) -> bool:
+    """Whether another library has registered it. Its Python code may do anything."""
+    namespace, separator, _ = name_of(node).partition("::")
+    return bool(separator) and namespace not in ("aten", "cupy_rmsnorm")
+
+
+def launches_kernel(node: Node) -> bool:
+    """A guess, which misses the casts and the reshapes that copy."""
+    is_busy = kind_of(node) in (Kind.ARITHMETIC, Kind.JOIN, Kind.PLAIN, Kind.RANDOM)
+    return kind_of(node) is Kind.OURS or (is_busy and isinstance(node.meta.get("example_value"), Tensor))
+
+
 def hides_shapes(node: Node) -> bool:
     """Whether the graph's examples cannot be trusted because of it."""
     return kind_of(node) is Kind.TRANSFORM or name_of(node) in _RESHAPES_IN_PLACE
