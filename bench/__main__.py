@@ -16,6 +16,7 @@ from tqdm import tqdm
 from cupy_rmsnorm._runtime import driver
 
 from .sections import SECTIONS
+from .weak_spots import bars_of
 
 
 def environment() -> dict[str, Any]:
@@ -59,7 +60,7 @@ def measure(names: list[str], pattern: str, path: Path) -> dict[str, Any]:
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if a bar is missed")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a bar or a weak spot's limit is missed")
     parser.add_argument("--only", default="", metavar="REGEX", help="measure only the rows whose names match")
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"), help="where the results go (%(default)s)")
     parser.add_argument("--load", type=Path, metavar="JSON", help="show and check earlier results; needs no GPU")
@@ -74,10 +75,12 @@ def main(arguments: list[str] | None = None) -> int:
     shown = {name: rows for name, rows in results["sections"].items() if name in names}
     for name, rows in shown.items():
         print(f"\n{name}, on an {results['environment']['gpu']}\n\n{SECTIONS[name].markdown(rows)}")
-    bars = [bar for name, rows in shown.items() for bar in SECTIONS[name].bars(rows)]
+    bars = bars_of(results | {"sections": shown})
     missed = [bar for bar in bars if not bar.is_met]
-    print(f"\n{len(bars) - len(missed)} of {len(bars)} bars are met.", *(f"MISSED {bar}" for bar in missed), sep="\n")
-    return int(options.check and bool(missed))
+    print(f"\n{len(bars) - len(missed)} of {len(bars)} bars are met.")
+    for bar in missed:
+        print("WEAK SPOT" if bar.passes else "MISSED", bar)
+    return int(options.check and not all(bar.passes for bar in missed))
 
 
 if __name__ == "__main__":

@@ -16,12 +16,13 @@ def _sizes(layers: int, hidden: int, inner: int, heads: int, key_heads: int, hea
 
 
 _TIED = {"tie_word_embeddings": True}
+_WINDOW = {"sliding_window": 512}
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 512}
 # The model's class, its config's class, and the config's settings.
 _MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "Qwen3-0.6B": ("Qwen3ForCausalLM", "Qwen3Config", _sizes(28, 1024, 3072, 16, 8, 128, 151936) | _TIED),
     "Llama-3.2-1B": ("LlamaForCausalLM", "LlamaConfig", _sizes(16, 2048, 8192, 32, 8, 64, 128256) | _TIED),
-    "Gemma3-1B": ("Gemma3ForCausalLM", "Gemma3TextConfig", _sizes(26, 1152, 6912, 4, 1, 256, 262144) | {"sliding_window": 512}),
+    "Gemma3-1B": ("Gemma3ForCausalLM", "Gemma3TextConfig", _sizes(26, 1152, 6912, 4, 1, 256, 262144) | _WINDOW),
     "Qwen3-MoE": ("Qwen3MoeForCausalLM", "Qwen3MoeConfig", _sizes(8, 1024, 3072, 16, 4, 128, 151936) | _EXPERTS),
     "Qwen3.5": ("Qwen3_5ForCausalLM", "Qwen3_5TextConfig", _sizes(8, 1024, 3584, 8, 2, 256, 32000)),
     "BERT": ("BertForMaskedLM", "BertConfig", {}),

@@ -9,6 +9,7 @@ from typing import Any
 from .race import OURS, STREAM
 from .sections import SECTIONS
 from .variants import BOTH, COMPILED, FUSED, LIGER, STOCK
+from .weak_spots import bars_of
 
 RESULTS = Path(__file__).with_name("results.json")
 # The kernels' sections on a second GPU. A marker with "second" after the section's name stands for those.
@@ -26,7 +27,7 @@ def with_tables(page: str) -> str:
     def text(name: str, is_second: bool) -> str:
         results = json.loads((SECOND if is_second else RESULTS).read_text("utf-8"))
         if name == "missed":
-            bars = [bar for section, rows in results["sections"].items() for bar in SECTIONS[section].bars(rows)]
+            bars = bars_of(results)
             missed = [f"- {bar}" for bar in bars if not bar.is_met]
             return "\n".join(
                 [f"On the {results['environment']['gpu']}, {len(missed)} of {len(bars)} bars are missed.", "", *missed]

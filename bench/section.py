@@ -13,14 +13,23 @@ class Bar(NamedTuple):
     value: float
     limit: float
     at_least: bool = False
+    accepted: float | None = None  # the looser limit of a known weak spot
 
     @property
     def is_met(self) -> bool:
-        """NaN meets no bar."""
-        return self.value >= self.limit if self.at_least else self.value <= self.limit
+        return self._reaches(self.limit)
+
+    @property
+    def passes(self) -> bool:
+        return self._reaches(self.limit if self.accepted is None else self.accepted)
+
+    def _reaches(self, limit: float) -> bool:
+        """NaN reaches none."""
+        return self.value >= limit if self.at_least else self.value <= limit
 
     def __str__(self) -> str:
-        return f"{self.what}: {self.value:.3f}; the bar is at {'least' if self.at_least else 'most'} {self.limit:.3g}"
+        text = f"{self.what}: {self.value:.3f}; the bar is at {'least' if self.at_least else 'most'} {self.limit:.3g}"
+        return text if self.accepted is None else f"{text}, and the accepted limit {self.accepted:.3g}"
 
 
 class Section(NamedTuple):

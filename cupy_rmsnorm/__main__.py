@@ -4,8 +4,8 @@ import argparse
 import importlib.metadata
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sized
+from types import ModuleType
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +17,7 @@ from ._runtime import compiler, driver
 _COLS = 4096
 
 
-def _array_module() -> Any:
+def _array_module() -> ModuleType:
     """Prints what it finds, and returns CuPy if there is a GPU for it, else NumPy."""
     try:
         print(f"torch     {importlib.metadata.version('torch')}")
@@ -35,10 +35,10 @@ def _array_module() -> Any:
     gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
     print(f"GPU       {gpu['name'].decode()}, sm_{gpu['major']}{gpu['minor']}")
     print(f"CuPy      {cupy.__version__}\nNVRTC     {'.'.join(map(str, cupy.cuda.nvrtc.getVersion()))}")
-    return cupy
+    return cupy  # type: ignore[no-any-return]
 
 
-def _check(x: Any, weight: Any, dy: Any) -> None:
+def _check(x: Sized, weight: object, dy: object) -> None:
     y, rstd = rms_norm_forward(x, weight)
     dx, dweight, _ = rms_norm_backward(dy, x, rstd, weight)
     exact_y, exact_rstd = reference.rms_norm_forward(x, weight)
@@ -50,7 +50,7 @@ def _check(x: Any, weight: Any, dy: Any) -> None:
     print(f"\ny, dx and dweight are within one {to_numpy('y', y).dtype} ulp of the float64 reference.")
 
 
-def _seconds(xp: Any, call: Callable[[], object]) -> float:
+def _seconds(xp: ModuleType, call: Callable[[], object]) -> float:
     repeats, best = (1 if xp is np else 50), float("inf")
     for _ in range(3):
         start = time.perf_counter()

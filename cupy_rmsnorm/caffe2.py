@@ -9,12 +9,13 @@ from ._arrays.kinds import CUPY, NUMPY, kind_of
 from ._arrays.run import run
 from ._arrays.streams import is_capturing
 from ._spec.options import checked_options, integers
+from ._spec.results import Array
 
 __all__ = ["rms_norm", "rms_norm_gradient"]
 _LABELS = {"x": "X", "dy": "dY", "weight": "gamma", "bias": "beta", "rstd": "rrms"}
 
 
-def rms_norm(X: Any, gamma: Any, beta: Any, axis: int = 1, eps: float = 0.0) -> tuple[Any, Any]:
+def rms_norm(X: Array, gamma: object, beta: object, axis: int = 1, eps: float = 0.0) -> tuple[Array, Array]:
     """(Y, rrms). X has rank 2 or more; gamma and beta need only the right element count."""
     _, cols, axes = _split(X, axis)
     arrays = {"x": X, "weight": _reshaped("gamma", gamma, cols), "bias": _reshaped("beta", beta, cols)}
@@ -22,7 +23,7 @@ def rms_norm(X: Any, gamma: Any, beta: Any, axis: int = 1, eps: float = 0.0) -> 
     return found["y"], found["rstd"]
 
 
-def rms_norm_gradient(dY: Any, X: Any, gamma: Any, rrms: Any, axis: int = 1) -> tuple[Any, Any, Any]:
+def rms_norm_gradient(dY: object, X: Array, gamma: object, rrms: object, axis: int = 1) -> tuple[Array, Array, Array]:
     """(dX, dgamma, dbeta). The last two have gamma's shape and dtype."""
     rows, cols, axes = _split(X, axis)
     kind_of("dY", dY)
@@ -38,7 +39,7 @@ def _shape(label: str, array: Any) -> tuple[int, ...]:
     return np.shape(array) if kind_of(label, array) is NUMPY else tuple(array.shape)
 
 
-def _split(X: Any, axis: int) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+def _split(X: object, axis: int) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
     shape, axes = _shape("X", X), integers("axis", axis)
     if len(shape) < 2:
         raise ValueError(f"X has shape {shape}; it must have rank 2 or more")
@@ -48,7 +49,7 @@ def _split(X: Any, axis: int) -> tuple[tuple[int, ...], tuple[int, ...], tuple[i
     return shape[:first], shape[first:], tuple(range(first, len(shape)))
 
 
-def _reshaped(label: str, array: Any, shape: tuple[int, ...]) -> Any:
+def _reshaped(label: str, array: Any, shape: tuple[int, ...]) -> object:
     found = _shape(label, array)
     if math.prod(found) != math.prod(shape):
         raise ValueError(f"{label} has shape {found}; X needs {math.prod(shape)} elements, as in {shape}")

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from . import _api, _neighbours
+from . import _api
 from ._arrays.kinds import to_numpy
-from ._arrays.request import Request
-from ._spec import formula
+from ._arrays.request import ArrayRequest
+from ._spec import float64
 from ._spec.checks import checked_problem
 from ._spec.dtypes import accumulator
 from ._spec.operands import OPERANDS, Role
@@ -20,7 +20,7 @@ from ._spec.strides import dense
 _P = ParamSpec("_P")
 
 
-def _by_formula(request: Request[Any]) -> Any:
+def _by_formula(request: ArrayRequest[Any]) -> Any:
     labels, results = request.labels, request.results
     inputs = {name: to_numpy(labels.get(name, name), a) for name, a in request.arrays.items() if a is not None}
     specs = {}
@@ -30,7 +30,7 @@ def _by_formula(request: Request[Any]) -> Any:
         # The reference's own statistics are float64, whatever x is.
         is_statistic = OPERANDS[name].role is Role.STATISTIC
         specs[name] = dense(array.shape, accumulator(inputs["x"].dtype.name) if is_statistic else array.dtype.name)
-    return request.returned(formula.evaluate(checked_problem(request.options, specs, results, labels), inputs))
+    return request.returned(float64.evaluate(checked_problem(request.options, specs, results, labels), inputs))
 
 
 def _exact(function: Callable[_P, Any]) -> Callable[_P, Any]:
@@ -58,15 +58,15 @@ rms_norm = _exact(_api.rms_norm)
 rms_norm_backward = _exact(_api.rms_norm_backward)
 rms_norm_forward = _exact(_api.rms_norm_forward)
 rms_norm_fp8 = _exact(_api.rms_norm_fp8)
-add_modulated_norm = _exact(_neighbours.add_modulated_norm)
-add_modulated_norm_backward = _exact(_neighbours.add_modulated_norm_backward)
-add_modulated_norm_forward = _exact(_neighbours.add_modulated_norm_forward)
-modulated_norm = _exact(_neighbours.modulated_norm)
-modulated_norm_backward = _exact(_neighbours.modulated_norm_backward)
-modulated_norm_forward = _exact(_neighbours.modulated_norm_forward)
-rotary_rms_norm = _exact(_neighbours.rotary_rms_norm)
-rotary_rms_norm_backward = _exact(_neighbours.rotary_rms_norm_backward)
-rotary_rms_norm_forward = _exact(_neighbours.rotary_rms_norm_forward)
+add_modulated_norm = _exact(_api.add_modulated_norm)
+add_modulated_norm_backward = _exact(_api.add_modulated_norm_backward)
+add_modulated_norm_forward = _exact(_api.add_modulated_norm_forward)
+modulated_norm = _exact(_api.modulated_norm)
+modulated_norm_backward = _exact(_api.modulated_norm_backward)
+modulated_norm_forward = _exact(_api.modulated_norm_forward)
+rotary_rms_norm = _exact(_api.rotary_rms_norm)
+rotary_rms_norm_backward = _exact(_api.rotary_rms_norm_backward)
+rotary_rms_norm_forward = _exact(_api.rotary_rms_norm_forward)
 
 __all__ = [
     "add_layer_norm",

@@ -66,7 +66,8 @@ FOLDERS = {
     "_plan": "_spec",
     "_runtime": "_spec _plan",
     "_arrays": "_spec _runtime",
-    "jax": "_spec _plan _runtime _arrays",
+    "_api": "_spec _arrays",
+    "jax": "_spec _plan _runtime _arrays _api",
     "torch._dispatch": "_spec _plan _runtime",
     "torch._patch": "_spec torch._dispatch",
     "torch._mlp": "_spec _plan _runtime torch._dispatch",
@@ -91,10 +92,7 @@ def test_imports_follow_the_folders():
         if isinstance(node, ast.ImportFrom) and node.level:
             for alias in node.names:
                 target = folder_of([*parts[: -node.level], *filter(None, (node.module or "").split(".")), alias.name])
-                is_public_function = home == "jax" and alias.name in ("_api", "_neighbours")
-                assert home in (None, target) or is_public_function or target in FOLDERS[home].split(), (
-                    f"{parts} imports {target}"
-                )
+                assert home in (None, target) or target in FOLDERS[home].split(), f"{parts} imports {target}"
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             outside = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
             assert outside != "cupy" and (outside not in ("torch", "jax") or parts[0] == outside), (
@@ -156,6 +154,17 @@ def test_the_benchmarks_check_on_made_up_results(tmp_path, capsys, backward, sta
     )
     assert __main__.main(["--check", "--load", str(path)]) == status
     assert ("MISSED 8 × 8 backward, over F.layer_norm" in capsys.readouterr().out) == bool(status)
+
+
+@pytest.mark.parametrize(("slower", "status"), [(1.0, 0), (1.05, 1)])
+def test_the_published_kernels_pass_the_check_and_a_weak_spot_cannot_get_worse(tmp_path, slower, status):
+    from bench import __main__, report
+
+    results = json.loads(report.SECOND.read_text("utf-8"))
+    (row,) = [row for rows in results["sections"].values() for row in rows if row["name"] == "2048 × 16385"]
+    row["backward"]["ours"] *= slower
+    (path := tmp_path / "results.json").write_text(json.dumps(results))
+    assert __main__.main(["--check", "--load", str(path)]) == status
 
 
 def test_the_benchmarks_model_check_sees_a_missing_norm():

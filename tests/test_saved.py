@@ -11,7 +11,7 @@ import cupy_rmsnorm.torch as ours
 
 from . import saved_models
 from .backends import installed
-from .torch.common import scaled_mm
+from .torch.common import needs_torchscript, scaled_mm
 
 DATA = Path(__file__).with_name("data")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -62,6 +62,7 @@ def test_exported_programs(programs):
 
 
 @pytest.mark.parametrize(("name", "results"), [("traced", "block"), ("scripted", "scripted")])
+@needs_torchscript
 def test_torchscript(programs, name, results):
     module = torch.jit.load(io.BytesIO(programs[name]))
     close(output_and_gradient(module, programs["x"]), tuple(programs["results"][results]))

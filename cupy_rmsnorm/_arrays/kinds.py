@@ -2,6 +2,7 @@
 
 import math
 import sys
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,16 @@ from . import dlpack, streams
 LEGACY_STREAM = 1  # DLPack's name for stream 0
 
 
-class View(NamedTuple):
+ResultType = tuple[Any, Any]  # a library's own dtype and device
+Allocated = tuple[object, int]  # an array, and its address
+
+
+class ArrayView(NamedTuple):
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: Any  # a NumPy dtype, with strides in bytes; or a name, with strides in elements
-    owner: Any  # keeps the memory alive
+    owner: object  # keeps the memory alive
     writable: bool = True
     stream: int | None = None  # that has work on it, if its kind has no one stream
 
@@ -30,13 +35,13 @@ class View(NamedTuple):
 class Kind:
     """NumPy arrays, and lists. The other kinds refine it."""
 
-    def device(self, label: str, array: Any) -> int:
+    def device(self, label: str, array: object) -> int:
         return HOST
 
     def stream(self, device: int) -> int:
         return 0
 
-    def view(self, label: str, array: Any, stream: int) -> View:
+    def view(self, label: str, array: object, stream: int) -> ArrayView:
         if isinstance(array, np.ma.MaskedArray):
             raise TypeError(f"{label} is a masked array, whose mask would be ignored; fill it first")
         try:
@@ -46,22 +51,22 @@ class Kind:
         writable = isinstance(array, np.ndarray) and plain.flags.writeable
         if not (plain.dtype.isnative and plain.flags.aligned):
             plain, writable = plain.astype(plain.dtype.newbyteorder("=")), False
-        return View(plain.ctypes.data, plain.shape, plain.strides, plain.dtype, plain, writable)
+        return ArrayView(plain.ctypes.data, plain.shape, plain.strides, plain.dtype, plain, writable)
 
-    def result_type(self, dtype: str, device: int) -> Any:
+    def result_type(self, dtype: str, device: int) -> ResultType:
         """What `allocate` needs besides a shape and strides, worked out once."""
         return np.dtype(np.uint8) if dtype in FP8_LARGEST else numpy_dtype(dtype), device
 
-    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: Any) -> tuple[Any, int]:
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: ResultType) -> Allocated:
         """A dense array, and its address."""
         size, byte_strides = _in_bytes(shape, strides, dtype := result_type[0])
         array: Any = np.ndarray(shape, dtype, np.empty(size, np.uint8), 0, byte_strides if size else None)
         return array, array.ctypes.data
 
-    def workspace(self, size: int, device: int) -> tuple[Any, int]:
+    def workspace(self, size: int, device: int) -> Allocated:
         return self.allocate((size,), (1,), self.result_type("uint8", device))
 
-    def wrote(self, array: Any, device: int) -> None:
+    def wrote(self, array: object, device: int) -> None:
         """Called once a kernel that writes `array` is launched."""
 
 
@@ -72,10 +77,10 @@ class CupyKind(Kind):
     def stream(self, device: int) -> int:
         return int(cupy().cuda.get_current_stream(device).ptr)
 
-    def view(self, label: str, array: Any, stream: int) -> View:
-        return View(array.data.ptr, array.shape, array.strides, array.dtype, array)
+    def view(self, label: str, array: Any, stream: int) -> ArrayView:
+        return ArrayView(array.data.ptr, array.shape, array.strides, array.dtype, array)
 
-    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: Any) -> tuple[Any, int]:
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: ResultType) -> Allocated:
         module, (dtype, device) = cupy(), result_type
         if module.cuda.runtime.getDevice() != device:
             with driver.on_device(device):
@@ -84,7 +89,7 @@ class CupyKind(Kind):
         memory = module.cuda.alloc(size)
         return module.ndarray(shape, dtype, memory, byte_strides), memory.ptr
 
-    def workspace(self, size: int, device: int) -> tuple[Any, int]:
+    def workspace(self, size: int, device: int) -> Allocated:
         if streams.is_capturing(stream := self.stream(device)):
             return (memory := streams.GraphMemory(size, stream, device)), memory.address
         return super().workspace(size, device)
@@ -104,20 +109,20 @@ class ForeignKind(Kind):
     def stream(self, device: int) -> int:
         return 0 if device == HOST else CUPY.stream(device)
 
-    def view(self, label: str, array: Any, stream: int) -> View:
+    def view(self, label: str, array: Any, stream: int) -> ArrayView:
         capsule = dlpack.export(array, None if self.device(label, array) == HOST else stream or LEGACY_STREAM)
         address, spec, writable = dlpack.read(label, capsule)
         if not address and 0 not in spec.shape:
             raise ValueError(f"{label} has no memory; its address is null")
-        return View(address, *spec, capsule, writable)
+        return ArrayView(address, *spec, capsule, writable)
 
-    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: Any) -> tuple[Any, int]:
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: ResultType) -> Allocated:
         return (NUMPY if result_type[1] == HOST else CUPY).allocate(shape, strides, result_type)
 
-    def workspace(self, size: int, device: int) -> tuple[Any, int]:
+    def workspace(self, size: int, device: int) -> Allocated:
         return (NUMPY if device == HOST else CUPY).workspace(size, device)
 
-    def hand_back(self, result: Any, like: Any, device: int) -> Any:
+    def hand_back(self, result: Any, like: object, device: int) -> object:
         namespace = _namespace(like)
         if namespace is None:
             return result
@@ -142,7 +147,7 @@ class InterfaceKind(ForeignKind):
         runtime, address = cupy().cuda.runtime, array.__cuda_array_interface__["data"][0]
         return int(runtime.pointerGetAttributes(address).device if address else runtime.getDevice())
 
-    def view(self, label: str, array: Any, stream: int) -> View:
+    def view(self, label: str, array: Any, stream: int) -> ArrayView:
         interface = array.__cuda_array_interface__
         if interface.get("mask") is not None:
             raise TypeError(f"{label} has a mask, which would be ignored; fill it first")
@@ -159,9 +164,9 @@ class InterfaceKind(ForeignKind):
         # Numba names no stream for its default one. A capture cannot wait for that.
         own = interface.get("stream") or (None if streams.is_capturing(stream) else LEGACY_STREAM)
         own = None if own == (stream or LEGACY_STREAM) else own
-        return View(address or 0, shape, tuple(strides), dtype, array, not is_read_only, own)
+        return ArrayView(address or 0, shape, tuple(strides), dtype, array, not is_read_only, own)
 
-    def hand_back(self, result: Any, like: Any, device: int) -> Any:
+    def hand_back(self, result: Any, like: object, device: int) -> object:
         return result
 
     wrote = Kind.wrote
@@ -178,7 +183,7 @@ class TorchKind(ForeignKind):
     def stream(self, device: int) -> int:
         return 0 if device == HOST else int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
 
-    def view(self, label: str, array: Any, stream: int) -> View:
+    def view(self, label: str, array: Any, stream: int) -> ArrayView:
         torch = sys.modules["torch"]
         if (array.requires_grad and torch.is_grad_enabled()) or _has_tangent(torch, array):
             raise TypeError(f"{label} needs a gradient; use cupy_rmsnorm.torch, or detach it")
@@ -192,13 +197,13 @@ class TorchKind(ForeignKind):
         # Older versions export no FP8.
         capsule = torch.utils.dlpack.to_dlpack(values.view(torch.uint8) if dtype in FP8_LARGEST else values)
         address, spec, _ = dlpack.read(label, capsule)
-        return View(address, spec.shape, spec.strides, dtype, capsule, not array.is_neg())
+        return ArrayView(address, spec.shape, spec.strides, dtype, capsule, not array.is_neg())
 
-    def result_type(self, dtype: str, device: int) -> Any:
+    def result_type(self, dtype: str, device: int) -> ResultType:
         torch = sys.modules["torch"]
         return getattr(torch, dtype), torch.device("cpu") if device == HOST else torch.device("cuda", device)
 
-    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: Any) -> tuple[Any, int]:
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], result_type: ResultType) -> Allocated:
         tensor = sys.modules["torch"].empty_strided(shape, strides, dtype=result_type[0], device=result_type[1])
         if type(tensor) is not sys.modules["torch"].Tensor:
             raise RuntimeError(
@@ -217,7 +222,7 @@ NUMPY, CUPY, FOREIGN, INTERFACE, TORCH = Kind(), CupyKind(), ForeignKind(), Inte
 _by_type: dict[type, Kind] = {}
 
 
-def kind_of(label: str, array: Any) -> Kind:
+def kind_of(label: str, array: object) -> Kind:
     return _by_type.get(type(array)) or _find_kind(label, array)
 
 
@@ -229,7 +234,7 @@ def to_numpy(label: str, array: Any) -> Any:
     if kind in (CUPY, INTERFACE):
         return cupy().asarray(array).get()
     if kind is NUMPY:
-        return kind.view(label, array, 0).owner
+        return np.asarray(kind.view(label, array, 0).owner)
     if kind is TORCH:
         _check_memory(label, array)
         array = array.detach().cpu()
@@ -239,7 +244,7 @@ def to_numpy(label: str, array: Any) -> Any:
     return view_at(view.address, Spec(view.shape, view.strides, view.dtype)).copy()
 
 
-def _find_kind(label: str, array: Any) -> Kind:
+def _find_kind(label: str, array: object) -> Kind:
     """Only a kind that follows from the class is remembered. Any other's instances may offer different interfaces."""
     if isinstance(array, (np.ndarray, np.generic, list, tuple)):
         return _by_type.setdefault(type(array), NUMPY)
@@ -261,16 +266,18 @@ def _find_kind(label: str, array: Any) -> Kind:
     )
 
 
-def _in_bytes(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> tuple[int, tuple[int, ...]]:
+def _in_bytes(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[np.generic]
+) -> tuple[int, tuple[int, ...]]:
     itemsize = dtype.itemsize
     return math.prod(shape) * itemsize, tuple([stride * itemsize for stride in strides])
 
 
-def _has_tangent(torch: Any, tensor: Any) -> bool:
+def _has_tangent(torch: ModuleType, tensor: Any) -> bool:
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _is_traced(torch: Any) -> bool:
+def _is_traced(torch: ModuleType) -> bool:
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return bool(torch.jit.is_tracing() or (proxies and proxies.get_proxy_mode()))
 
@@ -290,7 +297,7 @@ def _check_memory(label: str, tensor: Any) -> None:
         raise ValueError(f"{label} has no memory, as under torch.func.functionalize; use cupy_rmsnorm.torch")
 
 
-def _namespace(array: Any) -> Any:
+def _namespace(array: object) -> ModuleType | None:
     """The module whose from_dlpack makes this kind of array, if it has one."""
     find = getattr(array, "__array_namespace__", None)
     module = find() if find else sys.modules.get(type(array).__module__.partition(".")[0])

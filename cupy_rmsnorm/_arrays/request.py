@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from .._spec.operands import ARGUMENTS, OPERANDS
 from .._spec.options import Options, checked_options
@@ -15,42 +15,46 @@ _R = TypeVar("_R")
 
 
 @dataclasses.dataclass(slots=True)
-class Request(Generic[_R]):
+class ArrayRequest(Generic[_R]):
     options: Options
-    arrays: dict[str, Any]  # by operand; None where absent
+    arrays: Mapping[str, object]  # by operand; None where absent
     results: tuple[str, ...]
     labels: Mapping[str, str]
     returned: Callable[[dict[str, Any]], _R]  # from the results by name
 
 
-def forward(results: tuple[str, ...], arrays: dict[str, Any], **options: Any) -> Request[Any]:
+def forward(results: tuple[str, ...], arrays: Mapping[str, object], **options: object) -> ArrayRequest[Any]:
     """Without `centered`, a mean among the results is returned as None."""
     require(arrays, "residual", "gate", "cos", "sin")
     checked = checked_options(**options)
     if checked.centered or "mean" not in results:
-        return Request(checked, arrays, results, ARGUMENTS, operator.itemgetter(*results))
+        return ArrayRequest(checked, arrays, results, ARGUMENTS, operator.itemgetter(*results))
     computed = tuple(name for name in results if name != "mean")
-    return Request(checked, arrays, computed, ARGUMENTS, lambda found: tuple(map(found.get, results)))
+    return ArrayRequest(checked, arrays, computed, ARGUMENTS, lambda found: tuple(map(found.get, results)))
 
 
-def backward(kind: Any, arrays: dict[str, Any], x_label: str = "x", out: Any = None, **options: Any) -> Request[Any]:
+def backward(
+    kind: type[NamedTuple], arrays: Mapping[str, object], x_label: str = "x", out: object = None, **options: object
+) -> ArrayRequest[Any]:
     """`kind` is the named tuple of gradients. Each is computed unless its operand is None."""
     checked, names = checked_options(**options), _gradient_names(kind)
-    require(
-        arrays, "rstd", "gate", "cos", "sin", *["mean"] * checked.centered, *["dy"] * (arrays.get("dtotal") is None)
-    )
+    require(arrays, "rstd", "gate", "cos", "sin")
+    if checked.centered:
+        require(arrays, "mean")
+    if arrays.get("dtotal") is None:
+        require(arrays, "dy")
     if arrays.get("mean") is not None and not checked.centered:
         raise ValueError("mean is given, but centered is False")
     if arrays.get("x_scale") is not None and arrays["branch"] is None:
         raise TypeError("x is None; the gradient of x_scale needs it")
     results = tuple(name for name in names if arrays.get(str(OPERANDS[name].gradient_of), ...) is not None)
 
-    def returned(found: dict[str, Any]) -> Any:
-        return kind(*map(({"dresidual": found["dx"]} | found).get, names))
+    def returned(found: dict[str, object]) -> object:
+        return kind._make(map(({"dresidual": found["dx"]} | found).get, names))
 
     if out is not None:
-        arrays = arrays | _outputs(kind, out, results, arrays.get("x_scale") is not None)
-    return Request(checked, arrays, results, _backward_labels(x_label), returned)
+        arrays = {**arrays, **_outputs(kind, out, results, scales_x=arrays.get("x_scale") is not None)}
+    return ArrayRequest(checked, arrays, results, _backward_labels(x_label), returned)
 
 
 @functools.cache
@@ -59,7 +63,7 @@ def _backward_labels(x_label: str) -> dict[str, str]:
     return ARGUMENTS | gradients | {"x": x_label, "branch": "x"}
 
 
-def _outputs(kind: Any, out: Any, results: tuple[str, ...], scales_x: bool) -> dict[str, Any]:
+def _outputs(kind: type[NamedTuple], out: object, results: tuple[str, ...], scales_x: bool) -> dict[str, object]:
     if not isinstance(out, tuple):
         return {"dx": out}
     if len(out) != len(kind._fields):
@@ -73,18 +77,18 @@ def _outputs(kind: Any, out: Any, results: tuple[str, ...], scales_x: bool) -> d
 
 
 @functools.cache
-def _gradient_names(kind: Any) -> tuple[str, ...]:
+def _gradient_names(kind: type[NamedTuple]) -> tuple[str, ...]:
     operands = {argument: name for name, argument in ARGUMENTS.items()}
     return tuple(operands.get(field, field) for field in kind._fields)
 
 
-def require(arrays: Mapping[str, Any], *names: str) -> None:
+def require(arrays: Mapping[str, object], *names: str) -> None:
     for name in names:
         if arrays.get(name, ...) is None:
             raise TypeError(f"{name} is None; it must be an array")
 
 
-def answered(ask: Callable[_P, Request[_R]]) -> Callable[_P, _R]:
+def answered(ask: Callable[_P, ArrayRequest[_R]]) -> Callable[_P, _R]:
     """Turns a function that makes a request into one that returns the answer. `__wrapped__` is the first."""
 
     @functools.wraps(ask)

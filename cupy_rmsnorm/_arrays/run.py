@@ -1,26 +1,26 @@
 """The one private call behind the array API, for either direction and any kind of array."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._runtime import devices
-from .._runtime.call import Call, Geometry, Given, Signature
+from .._runtime.call import Geometry, Given, PreparedCall, Signature
 from .._runtime.devices import HOST
-from .._spec import formula
+from .._spec import float64
 from .._spec.dtypes import converted, numpy_dtype
 from .._spec.operands import ARGUMENTS
 from .._spec.options import Options
 from .._spec.overlap import OverlapCheck, view_at
 from . import streams
-from .kinds import FOREIGN, INTERFACE, Kind, View, kind_of
+from .kinds import FOREIGN, INTERFACE, ArrayView, Kind, kind_of
 
 prepared = devices.Cache()
 
 
 def run(
-    options: Options, arrays: Mapping[str, Any], results: tuple[str, ...], labels: Mapping[str, str] = ARGUMENTS
+    options: Options, arrays: Mapping[str, object], results: tuple[str, ...], labels: Mapping[str, str] = ARGUMENTS
 ) -> dict[str, Any]:
     """Compute `results`. `arrays` has the operands by name, None where absent; a result among them is written."""
     x, x_label = arrays["x"], labels.get("x", "x")
@@ -29,7 +29,7 @@ def run(
     stream = home.stream(device)
     kinds: dict[str, Kind] = {}
     views, addresses = [], []
-    key: tuple[Any, ...] = (options, results, device, x_label)
+    key: tuple[Hashable, ...] = (options, results, device, x_label)
     geometry: Geometry = ()
     for name, array in arrays.items():
         if array is not None:
@@ -67,7 +67,11 @@ def _place(device: int) -> str:
 
 
 def _signature(
-    options: Options, kinds: Mapping[str, Kind], views: Sequence[View], results: Any, labels: Mapping[str, str]
+    options: Options,
+    kinds: Mapping[str, Kind],
+    views: Sequence[ArrayView],
+    results: tuple[str, ...],
+    labels: Mapping[str, str],
 ) -> Signature:
     given = [
         Given(name, dtype) if isinstance(dtype, str) else Given(name, dtype.name, dtype.itemsize or 1)
@@ -82,7 +86,7 @@ class _ArrayCall:
         self._guests = set(kinds.values()) - {home}
         self._has_own_streams = INTERFACE in kinds.values()
         self._borrows = device != HOST and (FOREIGN in kinds.values() or self._has_own_streams)
-        self._call = Call(
+        self._call = PreparedCall(
             signature,
             [name for name, _ in signature.problem(geometry).fresh],
             device,
@@ -90,7 +94,9 @@ class _ArrayCall:
             lambda size: home.workspace(size, device),
         )
 
-    def __call__(self, geometry: Geometry, addresses: list[int], stream: int, views: Sequence[View]) -> dict[str, Any]:
+    def __call__(
+        self, geometry: Geometry, addresses: list[int], stream: int, views: Sequence[ArrayView]
+    ) -> dict[str, object]:
         call, device, found = self._call, self._device, {}
         sized = call.known.get(geometry) or call.size(geometry)
         for number, name in enumerate(call.fresh, 1):
@@ -112,14 +118,14 @@ class _ArrayCall:
         return found
 
 
-def _by_formula(signature: Signature, geometry: Geometry, addresses: list[int], home: Kind) -> dict[str, Any]:
+def _by_formula(signature: Signature, geometry: Geometry, addresses: list[int], home: Kind) -> dict[str, object]:
     problem, found = signature.problem(geometry), {}
     OverlapCheck(problem.operands[: problem.given], problem.results, signature.labels)(addresses)
     for name, spec in problem.fresh:
         found[name], address = home.allocate(spec.shape, spec.strides, home.result_type(spec.dtype, HOST))
         addresses.append(address)
     arrays = {name: view_at(at, spec) for (name, spec), at in zip(problem.operands, addresses, strict=True)}
-    exact = formula.evaluate(problem, {name: array for name, array in arrays.items() if name not in problem.results})
+    exact = float64.evaluate(problem, {name: array for name, array in arrays.items() if name not in problem.results})
     if fp8 := problem.options.fp8_dtype:
         arrays["y"] = arrays["y"].view(numpy_dtype(fp8))
     with np.errstate(all="ignore"):

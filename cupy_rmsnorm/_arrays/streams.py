@@ -19,7 +19,7 @@ def wait(waiting: int, earlier: int, device: int) -> None:
         cuda.runtime.streamWaitEvent(waiting, event.ptr)
 
 
-def keep_alive(owners: Any, stream: int, device: int) -> None:
+def keep_alive(owners: object, stream: int, device: int) -> None:
     """Hold `owners` until the stream gets this far. Their library knows nothing of our stream."""
     cuda = cupy().cuda
     with driver.on_device(device):

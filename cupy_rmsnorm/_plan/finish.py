@@ -9,7 +9,7 @@ from .._spec.problem import Problem
 from .._spec.strides import dense
 from .layout import Layout
 from .sizes import Integer, ceil_div
-from .tiler import Tiler
+from .tiling.others import finishing_tile
 from .variant import Slot, Step
 
 
@@ -24,21 +24,21 @@ class Partials(NamedTuple):
 
 
 def finishing_steps(
-    problem: Problem, tiler: Tiler, partials: Sequence[Partials], misaligned: Collection[str]
+    problem: Problem, cols: int, partials: Sequence[Partials], misaligned: Collection[str]
 ) -> list[Step]:
     """Gradients of one shape share a launch."""
     alike = collections.defaultdict(list)
     for each in partials:
         if 0 not in problem[each.name].shape:
             alike[problem.along_x(each.name).shape].append(each)
-    return [_step(problem, tiler, shape, together, misaligned) for shape, together in alike.items()]
+    return [_step(problem, cols, shape, together, misaligned) for shape, together in alike.items()]
 
 
 def _step(
-    problem: Problem, tiler: Tiler, shape: Sequence[int], together: Sequence[Partials], misaligned: Collection[str]
+    problem: Problem, cols: int, shape: Sequence[int], together: Sequence[Partials], misaligned: Collection[str]
 ) -> Step:
     _, sums, _, sets, by_group = together[0]
-    cols, axes = tiler.layout.cols, problem.group_axes if by_group else ()
+    axes = problem.group_axes if by_group else ()
     groups, sizes = math.prod(shape) // cols, [sets, *(problem["x"].shape[axis] for axis in axes)]
     # The kernel adds up the leading axes, and keeps the gradient's own, which come last.
     order = sorted(range(len(sizes)), key=lambda i: i > 0 and shape[axes[i - 1]] > 1)
@@ -46,7 +46,7 @@ def _step(
     row_shape, steps = tuple(sizes[i] for i in order), tuple(strides[i] for i in order)
     if order == sorted(order):
         row_shape, steps = (rows * groups,), (1,)
-    layout, tile, slots = Layout(row_shape, (cols,), groups, rows, cols, {}), tiler.finish(groups * cols), {}
+    layout, tile, slots = Layout(row_shape, (cols,), groups, rows, cols, {}), finishing_tile(groups * cols), {}
     row_strides = tuple(step * sums.placement.row_strides[0] for step in steps)
     source = layout.by_group(problem.accumulator, cols)._replace(row_strides=row_strides)
     for name, sums, gradient, *_ in together:

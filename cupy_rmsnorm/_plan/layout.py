@@ -74,7 +74,7 @@ def fold(problem: Problem) -> Layout:
     row_runs = _merge(shape, row_axes, walked) + _merge(shape, group_axes, walked)
     # Columns keep their logical order, which fixes the order of a row's sum.
     # A head that rotates stays an axis of its own.
-    apart = len(problem.axes) - ("cos" in problem)
+    apart = len(problem.axes) - 1 if "cos" in problem else len(problem.axes)
     col_runs = _merge(shape, problem.axes[:apart], walked) + _merge(shape, problem.axes[apart:], walked)
 
     def place(name: str, dtype: str) -> Placement:

@@ -12,10 +12,13 @@ from .copies import copy_step, dense_placement, densest_axis
 from .finish import Partials, finishing_steps
 from .layout import Placement, RowCount, fold
 from .passes import passes
-from .rotation import Rotation
+from .rotation import RotaryLayout
 from .sizes import Integer, ceil_div, derived, example
 from .tile import GpuLimits, Tile
-from .tiler import Tiler, elements_per_vector, fits_l2
+from .tiling.backward import backward_tile, most_walkers, owns_groups
+from .tiling.forward import forward_tile
+from .tiling.others import row_totals_tile, short_backward_tiles, staged_tile
+from .tiling.workload import Workload, elements_per_vector, fits_l2
 from .variant import Launch, Slot, Step, launch_of
 
 # Indices have 32 bits below this. The margin is for the rows past the end that a walker looks ahead to.
@@ -41,7 +44,10 @@ def plan(problem: Problem, gpu: GpuLimits, misaligned: Collection[str] = (), row
     count = RowCount(example(layout.rows) if rows is None else rows)
     for part, part_count in passes(problem, count):
         planner = _Planner(part, gpu, misaligned, part_count, addresses)
-        (planner.backward if problem.backward else planner.forward)()
+        if problem.backward:
+            planner.backward()
+        else:
+            planner.forward()
         steps += [(step, part) for step in planner.steps + planner.steps_after if step.blocks]
     is_narrow = layout.cols < _NARROW_INDEX and count.at_most((_NARROW_INDEX - 1) // max(layout.groups, 1))
     launches = tuple(launch_of(*each, gpu, len(addresses), "u32" if is_narrow else "u64") for each in steps)
@@ -97,11 +103,11 @@ class _Planner:
                     slot.placement, elements_per_vector(problem), is_aligned, may_overhang
                 )
             elif role is Role.TABLE:
-                access[name] = Rotation.of(problem, self.layout).table_access(
+                access[name] = RotaryLayout.of(problem, self.layout).table_access(
                     slot.placement, elements_per_vector(problem), name not in misaligned
                 )
             self.slots[name] = slot._replace(access=access.get(name, slot.access))
-        self.tiler = Tiler(problem, self.layout, self.rows, gpu, access)
+        self.work = Workload(problem, self.layout, self.rows, gpu, access)
 
     def _as_kernels_see(self, name: str, placement: Placement) -> Placement:
         if name == "y" and (fp8 := self.problem.options.fp8_dtype):  # whatever the caller's array calls its bytes
@@ -111,10 +117,8 @@ class _Planner:
     def copy_scattered(self, gpu: GpuLimits) -> list[str]:
         """Puts a dense copy in the place of each large operand that is densest along an axis that no tile follows."""
         layout, problem = self.layout, self.problem
-        last_row_axis, streamed = (
-            len(layout.row_shape) - 1,
-            [n for n in self.slots if OPERANDS[n].role is Role.ELEMENTS],
-        )
+        last_row_axis = len(layout.row_shape) - 1
+        streamed = [name for name in self.slots if OPERANDS[name].role is Role.ELEMENTS]
         axes = {name: densest_axis(self.slots[name].placement) for name in streamed}
         names = [
             name for name, axis in axes.items() if axis != last_row_axis + len(layout.col_shape) and layout.cols > 1
@@ -138,18 +142,20 @@ class _Planner:
 
     def forward(self) -> None:
         layout = self.layout
-        if layout.cols and (tile := self.tiler.forward()):
+        if layout.cols and (tile := forward_tile(self.work)):
             return self.step("fused_forward", tile, self.slots, ceil_div(layout.rows, tile.rows))
 
-        tile = self.tiler.staged()
+        tile = staged_tile(self.work)
         spans, deals = ceil_div(layout.cols, tile.span), ceil_div(layout.rows, tile.rows)
         sums = {"span_sums": self.row_scratch(3 * spans)}
         known = {name: slot for name, slot in self.slots.items() if name not in self.problem.results}
         is_centered = self.problem.options.centered
-        statistics = {name: self.slots.get(name) or self.row_scratch(1) for name in ("rstd", "mean")[: 1 + is_centered]}
-        statistics |= {"refinement": self.row_scratch(2)} if is_centered else {}
+        names = ("rstd", "mean") if is_centered else ("rstd",)
+        statistics = {name: self.slots.get(name) or self.row_scratch(1) for name in names}
+        if is_centered:
+            statistics["refinement"] = self.row_scratch(2)
         copy = {}
-        if self.tiler.may_overwrite_partners(tile, holds_row=False):  # so the first pass keeps a copy of x
+        if self.work.may_overwrite_partners(tile, holds_row=False):  # so the first pass keeps a copy of x
             placement = dense_placement(layout, self.problem["x"].dtype)
             copy["total"] = self.scratch(placement, layout.rows * layout.cols, layout.access(placement, tile.elements))
         for stage in ("mean", "rstd", "refined_mean", "refined_rstd") if is_centered else ("rstd",):
@@ -171,53 +177,56 @@ class _Planner:
         needs_row_sums = len(gradients) < len(problem.results) or "dx_scale" in gradients
         if layout.groups * layout.cols == 0 or self.rows.at_most(0):
             nothing = [Partials(name, slot, slot, 0) for name, slot in gradients.items()]
-            self.steps += finishing_steps(problem, self.tiler, nothing, self.misaligned)
+            self.steps += finishing_steps(problem, layout.cols, nothing, self.misaligned)
             return None
-        fused = self.tiler.backward()
-        tile = fused or self.tiler.staged()
-        tile = tile._replace(owns_groups=bool(gradients) and self.tiler.owns_groups(tile, bool(shared)))
+        fused = backward_tile(self.work)
+        tile = fused or staged_tile(self.work)
+        tile = tile._replace(
+            owns_groups=bool(gradients) and owns_groups(self.work, tile, has_shared_gradient=bool(shared))
+        )
         may_be_short = not (shared or tile.owns_groups or "dx_scale" in gradients or problem.varies_within_groups)
-        if may_be_short and (tiles := self.tiler.short_backward(bool(gradients))):
+        if may_be_short and (tiles := short_backward_tiles(self.work, sums_columns=bool(gradients))):
             return self.short_backward(*tiles, bool(gradients), needs_row_sums)
 
         kernel, spans, slots = "fused_backward", 1, dict(self.slots)
         if not fused:
             kernel, spans = "staged_backward", ceil_div(layout.cols, tile.span)
             if needs_row_sums:
-                count, summing = 1 + problem.options.centered, tile._replace(owns_groups=False)
+                count, summing = 2 if problem.options.centered else 1, tile._replace(owns_groups=False)
                 sums = {"span_sums": self.row_scratch(count * spans), "row_sums": self.row_scratch(count)}
                 self.step("internal_gradient", summing, slots | sums, ceil_div(layout.rows, tile.rows), spans)
                 self.total_rows(sums, spans, "gradient")
                 slots["row_sums"] = sums["row_sums"]
-        most_walkers = self.tiler.most_walkers(tile, spans)
-        if not (tile.owns_groups or shared) and (most_walkers == 1 or self.rows.at_most(tile.rows)):
+        walker_limit = most_walkers(self.work, tile, spans)
+        if not (tile.owns_groups or shared) and (walker_limit == 1 or self.rows.at_most(tile.rows)):
             return self.step(kernel, tile, slots, 1, spans)
         # An idle block would still write a row of partial sums.
-        walkers = derived(min, most_walkers, ceil_div(layout.groups if tile.owns_groups else layout.rows, tile.rows))
+        walkers = derived(min, walker_limit, ceil_div(layout.groups if tile.owns_groups else layout.rows, tile.rows))
         # Padded to whole vectors, so that odd widths store and load them aligned.
         padded = ceil_div(layout.cols, tile.elements) * tile.elements
         placement, partials = layout.by_group(problem.accumulator, padded), []
         for name in shared if tile.owns_groups else gradients:
             # A tile that owns groups writes a row for each group, or else one for each walker.
             by_group = not tile.owns_groups or problem.is_grouped(name)
-            most, count = (1, 1) if tile.owns_groups and by_group else (most_walkers, walkers)
+            count_of_sets: tuple[int, Integer] = (1, 1) if tile.owns_groups and by_group else (walker_limit, walkers)
+            most, sets = count_of_sets
             slots[name] = self.scratch(placement, most * (layout.groups if by_group else 1) * padded, "aligned")
-            partials.append(Partials(name, slots[name], gradients[name], count, by_group))
+            partials.append(Partials(name, slots[name], gradients[name], sets, by_group))
         self.step(kernel, tile, slots, walkers, spans)
-        self.steps += finishing_steps(problem, self.tiler, partials, self.misaligned)
+        self.steps += finishing_steps(problem, layout.cols, partials, self.misaligned)
 
     def short_backward(self, tile: Tile, column_tile: Tile, sums_columns: bool, writes_rows: bool) -> None:
         layout = self.layout
-        strips = ceil_div(layout.cols, column_tile.span) * sums_columns
-        deals = ceil_div(layout.rows, tile.rows) * writes_rows
+        strips = ceil_div(layout.cols, column_tile.span) if sums_columns else 0
+        deals = ceil_div(layout.rows, tile.rows) if writes_rows else 0
         tiles, blocks = {"RowTile": tile, "ColumnTile": column_tile}, (strips + deals) * layout.groups
-        early_blocks = self.tiler.early_blocks(tile) * 4  # it runs on inputs that fit in L2
+        early_blocks = self.work.early_blocks(tile) * 4  # it runs on inputs that fit in L2
         step = Step("short_backward", blocks, tiles, self.slots, layout, deals, strips, early_blocks=early_blocks)
         self.steps.append(step)
 
     def total_rows(self, slots: Slots, spans: int, stage: str) -> None:
         layout = dataclasses.replace(self.layout, rows=self.layout.rows * self.layout.groups, groups=1)
-        tile = self.tiler.row_totals(spans)
+        tile = row_totals_tile(spans)
         blocks = ceil_div(layout.rows, tile.rows)
         self.steps.append(Step("row_totals", blocks, {"RowTile": tile}, slots, layout, blocks, spans, stage))
 
@@ -225,7 +234,7 @@ class _Planner:
         self, kernel: str, tile: Tile, slots: Slots, walkers: Integer, spans: int = 1, stage: str = "none"
     ) -> None:
         blocks = walkers * spans * (1 if tile.owns_groups else self.layout.groups) * tile.cluster
-        early_blocks = self.tiler.early_blocks(tile) if kernel.startswith("fused") else 0
+        early_blocks = self.work.early_blocks(tile) if kernel.startswith("fused") else 0
         tiles = {"RowTile": tile}
         self.steps.append(Step(kernel, blocks, tiles, dict(slots), self.layout, walkers, spans, stage, early_blocks))
 

@@ -10,7 +10,7 @@ from .sizes import is_multiple
 from .tile import Tile
 
 
-class Rotation(NamedTuple):
+class RotaryLayout(NamedTuple):
     cols: int = 0  # that rotate in each head; 0 without a rotation
     head_cols: int = 0
     has_heads: bool = False  # several in a row
@@ -18,15 +18,17 @@ class Rotation(NamedTuple):
     has_half_tables: bool = False
 
     @classmethod
-    def of(cls, problem: Problem, layout: Layout) -> "Rotation":
-        if not (cols := problem.rotary_dim):
+    def of(cls, problem: Problem, layout: Layout) -> "RotaryLayout":
+        if "cos" not in problem:
             return cls()
+        cols = problem.options.rotary_dim or problem["cos"].shape[-1]
         head_cols, is_half = problem["x"].shape[-1], problem["cos"].shape[-1] != cols
         return cls(cols, head_cols, len(layout.col_shape) > 1, problem.options.interleaved, is_half)
 
     def run(self, elements: int) -> int:
         """How many of a vector's columns always lie together, in one head and one half of it."""
-        return math.gcd(elements, self.cols if self.interleaved else self.cols // 2, self.head_cols * self.has_heads)
+        run = math.gcd(elements, self.cols if self.interleaved else self.cols // 2)
+        return math.gcd(run, self.head_cols) if self.has_heads else run
 
     def partner(self, tile: Tile, holds_row: bool = True) -> str:
         """The nearest place that has every column's partner."""
@@ -35,13 +37,8 @@ class Rotation(NamedTuple):
         if self.interleaved:
             return "in_vector" if self.run(tile.elements) > 1 else "in_memory"
         apart, rest = divmod(self.cols // 2, tile.elements)  # in vectors
-        if (
-            rest == 0
-            and apart % tile.lanes == 0
-            and holds_row
-            and tile.warps * tile.cluster == 1
-            and not self.has_heads
-        ):
+        warp_has_row = holds_row and tile.warps * tile.cluster == 1
+        if rest == 0 and apart % tile.lanes == 0 and warp_has_row and not self.has_heads:
             return "in_thread"
         is_regular = rest == 0 and not (self.has_heads and self.head_cols % self.cols)
         return "in_warp" if is_regular and tile.lanes % (2 * apart) == 0 else "in_memory"

@@ -5,8 +5,8 @@ The planner computes with them as with ints, once. `evaluator` then gives their 
 
 import dataclasses
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias, TypeVar
 
 Integer: TypeAlias = "int | Size"
 # A position in the call's list of integers, or a function and its two arguments.
@@ -26,17 +26,17 @@ class Size:
     def at(cls, position: int, example: int) -> "Size":
         return cls(1, frozenset([position]), example)
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: Integer) -> Integer:
         if not isinstance(other, Size):
-            return other and Size(self.factor * other, self.terms, self.example * other)
+            return Size(self.factor * other, self.terms, self.example * other) if other else 0
         if self.terms & other.terms:
             return derived(operator.mul, self, other)
         return Size(self.factor * other.factor, self.terms | other.terms, self.example * other.example)
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: Integer) -> Integer:
         return derived(operator.add, self, other) if other else self
 
-    def __floordiv__(self, other: int) -> Any:
+    def __floordiv__(self, other: int) -> Integer:
         if self.factor % other:
             return derived(operator.floordiv, self, other)
         return Size(self.factor // other, self.terms, self.example // other)
@@ -44,7 +44,7 @@ class Size:
     __rmul__, __radd__ = __mul__, __add__
 
 
-def derived(function: Callable[[int, int], int], a: Integer, b: Integer) -> Any:
+def derived(function: Callable[[int, int], int], a: Integer, b: Integer) -> Integer:
     value = function(example(a), example(b))
     return Size(1, frozenset([(function, a, b)]), value) if isinstance(a, Size) or isinstance(b, Size) else value
 
@@ -67,9 +67,9 @@ def evaluator(values: Sequence[Integer], inputs: int) -> Callable[[Sequence[int]
     """A function from a call's `inputs` integers to those of `values`, of which there must be two or more."""
     rest: list[int] = []  # constants, and room for what each step gives
     steps = []
-    places: dict[Any, int] = {}
+    places: dict[Hashable, int] = {}
 
-    def added(key: Any, constant: int = 0) -> int:
+    def added(key: Hashable, constant: int = 0) -> int:
         rest.append(constant)
         return places.setdefault(key, inputs + len(rest) - 1)
 
@@ -82,7 +82,9 @@ def evaluator(values: Sequence[Integer], inputs: int) -> Callable[[Sequence[int]
         if not isinstance(value, Size):
             return places[value] if value in places else added(value, value)
         at, *others = sorted(t if isinstance(t, int) else step(t[0], place(t[1]), place(t[2])) for t in value.terms)
-        for other in others + [place(value.factor)] * (value.factor != 1):
+        if value.factor != 1:
+            others.append(place(value.factor))
+        for other in others:
             at = step(operator.mul, at, other)
         return at
 

@@ -16,6 +16,9 @@ _PACKAGE = Path(__file__).parent.parent
 KERNELS = _PACKAGE / "kernels_cu" if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent / "kernels_cu"
 
 
+Constant = bool | int | float | str
+
+
 class Binding(NamedTuple):
     """How a kernel sees an operand."""
 
@@ -34,7 +37,7 @@ class Variant(NamedTuple):
     macros: tuple[tuple[str, int], ...]
     bindings: tuple[Binding, ...]
     types: tuple[tuple[str, str], ...]
-    constants: tuple[tuple[str, bool | int | float | str], ...]
+    constants: tuple[tuple[str, Constant], ...]
 
     @property
     def entry(self) -> str:
@@ -73,9 +76,9 @@ def _read(name: str) -> str:
 
 def _declarations(variant: Variant) -> list[tuple[str, str]]:
     def literal(value: object) -> str:
-        return (
-            str(value).lower() if isinstance(value, bool) else f"{value}f" if isinstance(value, float) else str(value)
-        )
+        if isinstance(value, bool):
+            return str(value).lower()
+        return f"{value}f" if isinstance(value, float) else str(value)
 
     operands = dict.fromkeys((*OPERANDS, *SCRATCH) if variant.bindings else (), "Absent")
     for name, slot, dtype, access, is_grouped in variant.bindings:

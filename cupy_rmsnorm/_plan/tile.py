@@ -53,6 +53,11 @@ class Tile(NamedTuple):
         return 32 * self.warps * self.teams
 
     @property
+    def held(self) -> int:
+        """The elements of a row that each thread holds."""
+        return self.elements * self.vectors
+
+    @property
     def rows(self) -> int:
         return 32 // self.lanes * self.teams
 

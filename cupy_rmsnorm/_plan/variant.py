@@ -8,8 +8,9 @@ from typing import NamedTuple
 from .._spec.dtypes import FP8_LARGEST, ITEMSIZE
 from .._spec.operands import OPERANDS, Role
 from .._spec.problem import Problem
+from .._spec.rounding import ROUNDED
 from .layout import Layout, Placement
-from .rotation import Rotation
+from .rotation import RotaryLayout
 from .sizes import Integer
 from .source import Binding, Variant
 from .tile import GpuLimits, Tile
@@ -80,24 +81,26 @@ def _enumerator(kind: str, name: str | None) -> str:
 
 def _types(step: Step, problem: Problem, index: str) -> dict[str, str]:
     layout, acc = step.layout, problem.accumulator
-    steps = problem.roundings._replace(xhat=None) if problem.from_output else problem.roundings
+    formats = problem.roundings
+    if problem.from_output:  # an xhat that is recovered from y has been rounded already
+        formats.pop("xhat", None)
     types = {
         "Acc": acc,
         "Index": index,
         "HeldFormat": acc if problem.options.gate_first else problem.normalised_dtype,
         "OutFormat": problem.out_dtype,
-        **{f"{name.title()}Format": dtype or "float64" for name, dtype in steps._asdict().items()},
+        **{f"{name.title()}Format": formats.get(name, "float64") for name in ROUNDED},
     }
     for name, tile in step.tiles.items():
         cols = layout.cols if step.kernel in _WHOLE_ROWS and name == "RowTile" else 0
-        partner = Rotation.of(problem, layout).partner(tile, cols > 0) if "cos" in step.slots else None
+        partner = RotaryLayout.of(problem, layout).partner(tile, cols > 0) if "cos" in step.slots else None
         rest = f", {_enumerator('Partner', partner)}" if partner else ""
         types[name] = f"Tile<{', '.join(map(str, tile[:6]))}, {cols}{rest}>"
     return types
 
 
 def _constants(step: Step, problem: Problem, tile: Tile, slots: int) -> dict[str, bool | int | float | str]:
-    layout, options, rotation = step.layout, problem.options, Rotation.of(problem, step.layout)
+    layout, options, rotation = step.layout, problem.options, RotaryLayout.of(problem, step.layout)
     dtypes = [problem.out_dtype, *(problem.dtype(name) for name in ("x", "gate", "weight", "bias"))]
     return {
         "kSlots": slots,

@@ -56,7 +56,7 @@ class Signature(NamedTuple):
         return checked_problem(self.options, self.specs(geometry), self.results, self.labels)
 
 
-class Call:
+class PreparedCall:
     """`fresh` names the results that the front end allocates, and `dtype_of` gives its own form of their dtypes."""
 
     def __init__(
@@ -114,7 +114,7 @@ class Call:
 class _LoadedFamily:
     """`evaluate` gives the row count, and the values that the slices `left`, `right` and those in `fresh` pick."""
 
-    def __init__(self, family: Family, call: Call) -> None:
+    def __init__(self, family: Family, call: PreparedCall) -> None:
         values: list[Integer] = [fold(family.problem).rows, 0]
 
         def appended(more: Sequence[Integer]) -> slice:

@@ -53,7 +53,7 @@ def call(function: str, *arguments: Any) -> None:
 
 
 def query(function: str, *arguments: Any) -> int:
-    """Call a function whose first argument receives an int."""
+    """PreparedCall a function whose first argument receives an int."""
     result = c_int()
     call(function, byref(result), *arguments)
     return result.value

@@ -17,7 +17,7 @@ def batched_call(
     `ranks` are the operands' without the batch, and `batched` names those that differ along it.
     """
     # Axes that count from the front move.
-    options = options._replace(axis=tuple(axis + (axis >= 0) for axis in options.axis or ()))
+    options = options._replace(axis=tuple(axis + 1 if axis >= 0 else axis for axis in options.axis or ()))
     rank, indices = ranks["x"] + 1, dict[str, Index]()
     reduced = sorted(axis % rank for axis in options.axis or ())
     for name in ranks:

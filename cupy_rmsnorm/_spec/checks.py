@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from .dtypes import FLOATS, accumulator
-from .operands import OPERANDS, Role, is_column_sum
+from .operands import OPERANDS, STEP_OF, Role, is_column_sum
 from .options import Options
 from .problem import Problem, axes_along_x
+from .steps import STEPS
 from .strides import Spec, dense, dense_like, is_one, same_steps
 
 # A sum of more squares than this could overflow even after rescaling.
 MAX_COLS = 2**32
 # Each unfoldable axis costs every operand a stride in the kernel's 4 KB of arguments.
 MAX_RANK = 24
-# Operands that mean nothing without another. Backward, which has rstd, is given no residual.
-_NEEDS = (("total", "residual"), ("x_scale", "residual"), ("cos", "sin"), ("sin", "cos"))
 
 
 def checked_problem(
@@ -30,7 +30,7 @@ def checked_problem(
         options = options._replace(dx_dtype=options.dx_dtype or like.dtype)
         if options.dx_dtype == given["x"].dtype and "x_scale" not in given and "dresidual" not in given:
             results = [name for name in results if name != "dresidual"]
-    checker = _Checker(options, given, labels)
+    checker = Checker(options, given, labels)
     checker.check_combination()
     for name, spec in given.items():
         if name not in results:
@@ -44,7 +44,9 @@ def checked_problem(
     return Problem(options, checker.axes, checker.group_axes, (*given.items(), *fresh), len(given), tuple(results))
 
 
-class _Checker:
+class Checker:
+    """The fused steps make their own checks through its public methods."""
+
     def __init__(self, options: Options, given: Mapping[str, Spec], labels: Mapping[str, str]) -> None:
         self.options, self.given, self.labels = options, given, labels
         self.shape = given["x"].shape
@@ -79,30 +81,50 @@ class _Checker:
                 f"normalised over axes {self.axes}, needs {shape}{hint}"
             )
 
-    def _need_dtype(self, name: str, allowed: Sequence[str], hint: str = "") -> None:
+    def need_dtype(self, name: str, allowed: Sequence[str], hint: str = "") -> None:
         if self.given[name].dtype not in allowed:
             needed = allowed[0] if len(allowed) == 1 else "one of " + ", ".join(allowed)
             raise TypeError(f"{self.label(name)} has dtype {self.given[name].dtype}; it must be {needed}{hint}")
 
+    def need_with(self, name: str, needed: str) -> None:
+        if name in self.given and needed not in self.given:
+            raise ValueError(f"{self.label(name)} is given, but {self.label(needed)} is not")
+
+    def refuse_together(self, name: str, other: str) -> NoReturn:
+        raise ValueError(f"{self.label(name)} and {self.label(other)} are both given; no call takes the two together")
+
+    def refuse_memory_efficient(self, name: str) -> None:
+        if self.options.memory_efficient:
+            raise ValueError(
+                f"memory_efficient is True, but with {self.label(name)} the input cannot be recovered from y"
+            )
+
+    def check_combination(self) -> None:
+        exclusive = [
+            name for step in STEPS if step.is_exclusive and (name := step.brought_by(self.options, self.given))
+        ]
+        if len(exclusive) > 1:
+            self.refuse_together(*exclusive[:2])
+        if exclusive:
+            self.refuse_memory_efficient(exclusive[0])
+        for step in STEPS:
+            step.check(self)
+
     def check_input(self, name: str, spec: Spec) -> None:
         role = OPERANDS[name].role
-        if role is Role.SCALAR:
-            self._need_dtype(name, ["float32"])
-            if math.prod(spec.shape) != 1:
-                raise ValueError(f"scale has shape {spec.shape}; it must have one element")
+        if role is Role.ELEMENTS:
+            self.need_dtype(name, FLOATS)
+            self._need_shape(name, self.shape)
+        elif role is Role.PARAMETER:
+            self.need_dtype(name, FLOATS)
+            self._check_parameter(name, spec)
         elif role is Role.STATISTIC:
             # y's dtype does not say what the statistics were computed in.
             wide = FLOATS[2:] if self.options.memory_efficient else [accumulator(self._normalised_dtype())]
-            self._need_dtype(name, wide)
+            self.need_dtype(name, wide)
             self._need_shape(name, self.row_shape)
         else:
-            self._need_dtype(name, FLOATS)
-            if role is Role.ELEMENTS:
-                self._need_shape(name, self.shape)
-            elif role is Role.TABLE:
-                self._check_table(name, spec)
-            else:
-                self._check_parameter(name, spec)
+            STEP_OF[name].check_input(self, name)
 
     def _check_parameter(self, name: str, spec: Spec) -> None:
         reduced = tuple(self.shape[axis] for axis in self.axes)
@@ -115,63 +137,14 @@ class _Checker:
             return self._need_shape(name, reduced, hint)
         self.group_axes = tuple(sorted({*self.group_axes, *varying}))
 
-    def _check_table(self, name: str, spec: Spec) -> None:
-        x = f"{self.label('x')} of shape {self.shape}"
-        if len(self.shape) - 1 not in self.axes:
-            raise ValueError(f"{x} is normalised over axes {self.axes}; to rotate the last axis, it must be among them")
-        pairs = zip(spec.shape[-2::-1], self.shape[-2::-1], strict=False)
-        if not 0 < len(spec.shape) <= len(self.shape) or not all(is_one(n) or n == size for n, size in pairs):
-            raise ValueError(f"{name} has shape {spec.shape}; but for its last axis, it must broadcast against {x}")
-        width, rotary_dim, most = spec.shape[-1], self.options.rotary_dim, self.shape[-1]
-        if rotary_dim is None and (width % 2 or not 0 < width <= most):
-            raise ValueError(
-                f"{name} has shape {spec.shape}, so rotary_dim is {width}; for {x} it must be even and from 2 to {most}"
-            )
-        if rotary_dim and rotary_dim > most:
-            raise ValueError(f"rotary_dim is {rotary_dim}; for {x} it must be at most {most}")
-        if rotary_dim and width != rotary_dim and 2 * width != rotary_dim:
-            raise ValueError(
-                f"{name} has shape {spec.shape}; its width must be rotary_dim, {rotary_dim}, or half of it"
-            )
-        if name == "sin" and (width,) != self.given["cos"].shape[-1:]:
-            raise ValueError(f"sin has shape {spec.shape} and cos {self.given['cos'].shape}; their widths must agree")
-
-    def check_combination(self) -> None:
-        block_size, given = self.options.block_size, self.given
-        for name, needed in _NEEDS:
-            if name in given and needed not in given and not (needed == "residual" and "rstd" in given):
-                raise ValueError(f"{self.label(name)} is given, but {self.label(needed)} is not")
-        # The kernels take at most one of these steps.
-        steps = [self.label(name) for name in ("gate", "cos", "gain" if "gain" in given else "shift") if name in given]
-        steps += ["post_activation"] * bool(self.options.post_activation)
-        if len(steps) > 1 or ("cos" in given and "residual" in given):
-            raise ValueError(f"{' and '.join([*steps, 'residual'][:2])} are both given; no call takes the two together")
-        if self.options.memory_efficient and (steps := steps + ["x_scale"] * ("x_scale" in given)):
-            raise ValueError(f"memory_efficient is True, but with {steps[0]} the input cannot be recovered from y")
-        if self.options.skips_norm and (
-            {"weight", "bias", "y"} & {*given} or self.options.centered or "cos" not in given
-        ):
-            raise ValueError("skips_norm is True; it is for a rotation alone, into a new array")
-        if "scale" in given and self.options.power_of_two:
-            raise ValueError("power_of_two is True, but scale is given, and then no scales are computed")
-        if "scale" in self.given and block_size:
-            raise ValueError(f"block_size is {block_size}, but scale is given; pass only one of them")
-        if "scale" in self.given and "scale_out" in self.given:
-            raise ValueError("scale_out is given, but so is scale, and then no scales are computed")
-        if block_size and (len(self.axes) != 1 or self.cols % block_size):
-            raise ValueError(
-                f"block_size is {block_size}; it must divide a single reduced axis, and {self.label('x')} of shape "
-                f"{self.shape} is normalised over axes {self.axes}"
-            )
-
     def check_output(self, name: str, spec: Spec) -> None:
         needed = self.result(name)
         self._need_shape(name, needed.shape)
         if name == "y" and self.options.fp8:
-            self._need_dtype(name, [needed.dtype, "uint8"])
+            self.need_dtype(name, [needed.dtype, "uint8"])
         else:
             option = next((source for source in OPERANDS[name].dtype if source in Options._fields), None)
-            self._need_dtype(name, [needed.dtype], f" ({option} chooses another)" if option else "")
+            self.need_dtype(name, [needed.dtype], f" ({option} chooses another)" if option else "")
         if is_column_sum(name) and 0 not in spec.shape and not same_steps(spec, needed):
             raise ValueError(f"{self.label(name)} has strides {spec.strides}; it must be dense, with {needed.strides}")
         reach = 1
@@ -195,18 +168,10 @@ class _Checker:
         if operand.role is Role.STATISTIC:
             return dense(self.row_shape, accumulator(self._normalised_dtype()))
         if operand.role is Role.SCALES:
-            return self._scales()
+            return STEP_OF[name].result(self, name)
         dtype, like = self._dtype(name), self.given.get(operand.gradient_of or "x", self.given["x"])
         if operand.role is Role.ELEMENTS:
             return dense_like(like, dtype)
         # The kernels write a parameter's gradient group by group.
         axes = axes_along_x(name, len(like.shape), self.axes, len(self.shape))
         return dense_like(dense(like.shape, dtype, sorted(range(len(axes)), key=lambda i: axes[i] in self.axes)), dtype)
-
-    def _scales(self) -> Spec:
-        block_size = self.options.block_size
-        shape = [1 if axis in self.axes else size for axis, size in enumerate(self.shape)]
-        if not block_size:
-            return dense(shape, "float32")
-        shape[self.axes[0]] = self.cols // block_size
-        return dense(shape, "float32", sorted(range(len(shape)), key=lambda axis: axis not in self.axes))

@@ -4,6 +4,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 FP8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
@@ -11,11 +12,11 @@ FP8_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "uint8": 1} | dict.fromkeys(FP8_LARGEST, 1)
 
 
-def numpy_dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[np.generic]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def converted(values: Any, name: str) -> Any:
+def converted(values: NDArray[np.generic], name: str) -> NDArray[np.generic]:
     """NumPy values in another format. Narrower formats are reached through float32, as in the kernels and in torch."""
     return values.astype(np.float32 if ITEMSIZE[name] < 4 else name).astype(numpy_dtype(name), copy=False)
 

@@ -1,167 +1,231 @@
-"""The arithmetic in float64 NumPy: the specification, and what runs for arrays in host memory.
+"""The arithmetic, written once for NumPy, torch and JAX.
 
-Results are left unrounded, except where a later step reads the rounded value.
+A library supplies the few operations in which they differ. The fused steps' own arithmetic is in `steps`.
 """
 
+import abc
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .dtypes import FP8_LARGEST, converted, promoted
-from .operands import OPERANDS, Role, is_column_sum
-from .problem import Problem
-
-Floats = NDArray[np.float64]
-_FLOAT32 = np.finfo(np.float32)
+from .dtypes import accumulator, promoted
+from .operands import STEP_OF
+from .options import Options
+from .rounding import roundings
+from .steps import steps_in
 
 
-def evaluate(problem: Problem, inputs: Mapping[str, NDArray[Any]]) -> dict[str, Floats]:
-    with np.errstate(all="ignore"):
-        formula = _Formula(problem, inputs)
-        found = formula.backward() if problem.backward else formula.forward()
-    return {name: np.asarray(found[name]).reshape(problem[name].shape) for name in problem.results}
+class ArrayOperators(Protocol):
+    """What the arrays of all three libraries have."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def reshape(self: "Values", shape: tuple[int, ...], /) -> "Values": ...
+    def __getitem__(self: "Values", index: Any, /) -> "Values": ...
+    def __neg__(self: "Values") -> "Values": ...
+    def __add__(self: "Values", other: "Values | float", /) -> "Values": ...
+    def __radd__(self: "Values", other: float, /) -> "Values": ...
+    def __sub__(self: "Values", other: "Values", /) -> "Values": ...
+    def __mul__(self: "Values", other: "Values | float", /) -> "Values": ...
+    def __truediv__(self: "Values", other: "Values | float", /) -> "Values": ...
 
 
-def _rounded(values: Floats, dtype: str | None) -> Floats:
-    return values if dtype is None else converted(values, dtype).astype(np.float64)
+Values = TypeVar("Values", bound=ArrayOperators)
 
 
-def _activated(values: Floats, curve: str | None) -> tuple[Floats, Floats]:
-    """The activation and its derivative."""
-    sigmoid = 1 / (1 + np.exp(-values))
-    slope = sigmoid / (1 + np.exp(values))
-    return (values * sigmoid, sigmoid + values * slope) if curve == "silu" else (sigmoid, slope)
+class Formula(abc.ABC, Generic[Values]):
+    """One call. The operand x is x going forward, and whatever forward saved in its place going backward."""
 
+    def __init__(
+        self, options: Options, operands: Mapping[str, Values], dtypes: Mapping[str, str], axes: tuple[int, ...]
+    ) -> None:
+        self.options, self.operands, self.dtypes, self.axes = options, operands, dtypes, axes
+        is_sum = "residual" in dtypes
+        self.normalised_dtype = (options.residual_dtype or dtypes["residual"]) if is_sum else dtypes["x"]
+        self.accumulator = dtypes.get("rstd") or accumulator(self.normalised_dtype)
+        self.out_dtype = dtypes.get("dy") or options.out_dtype or dtypes["x"]
+        self.eps = options.eps_for(self.normalised_dtype)
+        self.formats = roundings(options, dtypes, self.normalised_dtype, self.out_dtype)
+        self.steps = steps_in(options, dtypes)
+        self.known: dict[str, Values] = {}  # what a step has computed and needs again
 
-class _Formula:
-    def __init__(self, problem: Problem, inputs: Mapping[str, NDArray[Any]]) -> None:
-        self.problem, self.options, self.axes = problem, problem.options, problem.axes
-        self.given: dict[str, Floats] = {}
-        for name, array in inputs.items():
-            values = np.asarray(array, np.float64)
-            if OPERANDS[name].role is Role.PARAMETER:
-                values = values.reshape(problem.along_x(name).shape)
-            elif OPERANDS[name].role is Role.STATISTIC:
-                values = np.expand_dims(values, self.axes)
-            self.given[name] = values
-        self.weight = self.given.get("weight", 1.0)
-        if "weight" in self.given and self.options.weight_offset:
-            self.weight = self.weight + self.options.weight_offset
-        self.steps = problem.roundings
-        self.factor = _rounded(1 + self.given["gain"], self.steps.factor) if "gain" in self.given else 1.0
-        self.before: Any = 1.0
-        self.after: Any = 1.0
-        if "gate" in self.given:
-            value, self.slope = _activated(self.given["gate"], self.options.activation)
-            self.before, self.after = (value, self.after) if self.options.gate_first else (self.before, value)
+    def __contains__(self, name: str) -> bool:
+        return name in self.operands
 
-    def mean(self, values: Floats) -> Floats:
-        total: Floats = np.sum(values, axis=self.axes, keepdims=True)
-        return total / np.prod([values.shape[axis] for axis in self.axes], dtype=np.float64)
+    # ---- What a library supplies.
 
-    def unit(self, values: Floats, least: float = 0.0) -> Floats:
-        """A power of two near each row's largest magnitude, so that scaled squares stay in range."""
-        largest = np.max(np.abs(values), axis=self.axes, keepdims=True, initial=least)
-        unit: Floats = np.ldexp(0.5, np.frexp(np.where(np.isfinite(largest), largest, 1))[1])
-        return unit
+    @abc.abstractmethod
+    def operand(self, name: str, dtype: str | None = None) -> Values:
+        """In this dtype, by default that of the sums, and ready to broadcast against x."""
 
-    def affine(self, xhat: Floats) -> Floats:
-        product = _rounded(_rounded(xhat, self.steps.xhat) * self.weight, self.steps.product)
-        return _rounded(product + self.given["bias"] if "bias" in self.given else product, self.steps.norm)
+    @abc.abstractmethod
+    def converted(self, values: Values, dtype: str) -> Values:
+        """For arithmetic in another dtype."""
 
-    def rotated(self, values: Floats, backward: bool = False) -> Floats:
-        """With R(a, b) = (-b, a) for each pair: values · cos + R(values) · sin, or its transpose."""
-        columns, steps = np.arange(self.problem.rotary_dim), self.steps
-        half = len(columns) // 2
-        pair, is_second = np.divmod(columns, 2) if self.options.interleaved else np.divmod(columns, half)[::-1]
-        sign = 2 * is_second - 1
-        partners = columns - sign * (1 if self.options.interleaved else half)
-        cos, sin = (t[..., pair] if t.shape[-1] == half else t for t in (self.given["cos"], self.given["sin"]))
-        own = values[..., columns]
-        if backward:
-            turned = own * cos + (own * sin * sign)[..., partners]
-        else:
-            turned = _rounded(own * cos, steps.cos) + _rounded(own[..., partners] * sin * sign, steps.sin)
-            turned = _rounded(turned, steps.rotated)
-        return np.concatenate([turned, values[..., len(columns) :]], axis=-1)
+    @abc.abstractmethod
+    def stored(self, values: Values, dtype: str) -> Values:
+        """As an array of this dtype would hold them."""
 
-    def after_norm(self, norm: Floats) -> Floats:
-        if "cos" in self.given:
-            return self.rotated(norm)
-        if self.options.post_activation:
-            return _activated(norm, self.options.post_activation)[0]
-        gained = _rounded(norm * self.after * self.factor, self.steps.gained)
-        return _rounded(gained + self.given["shift"], self.steps.shifted) if "shift" in self.given else gained
+    @abc.abstractmethod
+    def rounded_to(self, values: Values, dtype: str) -> Values:
+        """They keep their own dtype, and as in the kernels a gradient passes through unrounded."""
 
-    def total(self) -> Floats:
-        problem, branch = self.problem, self.given["x"]
-        dtypes = [problem[name].dtype for name in ("x", "residual", "x_scale") if name in problem]
-        wide = functools.reduce(promoted, dtypes, problem.accumulator)
-        if "x_scale" in self.given:
-            branch = _rounded(branch * self.given["x_scale"], self.steps.branch or wide)
-        return _rounded(_rounded(branch + self.given["residual"], wide), problem.normalised_dtype)
+    @abc.abstractmethod
+    def mean(self, values: Values) -> Values:
+        """Of each row, with the axes kept."""
 
-    def forward(self) -> dict[str, Floats]:
-        problem, found, values = self.problem, {}, self.given["x"]
-        if "residual" in self.given:
-            values = found["total"] = self.total()
-        values = values * self.before
+    @abc.abstractmethod
+    def unit(self, values: Values) -> Values | None:
+        """A power of two near each row's largest magnitude, or near the root of eps. None if no row needs one."""
+
+    @abc.abstractmethod
+    def inverse_root(self, mean_square: Values, unit: Values | None) -> Values:
+        """1 / sqrt(mean_square + eps / unit²)."""
+
+    @abc.abstractmethod
+    def curve(self, values: Values, name: str | None) -> Values:
+        """The name is "silu" or "sigmoid"."""
+
+    def slope(self, values: Values, name: str | None) -> Values:
+        sigmoid = self.curve(values, "sigmoid")
+        slope = sigmoid * (1 + -sigmoid)
+        return sigmoid + values * slope if name == "silu" else slope
+
+    @abc.abstractmethod
+    def ones_like(self, values: Values) -> Values: ...
+
+    @abc.abstractmethod
+    def stack(self, arrays: Sequence[Values], axis: int) -> Values: ...
+
+    @abc.abstractmethod
+    def concatenate(self, arrays: Sequence[Values]) -> Values:
+        """Along the last axis."""
+
+    @abc.abstractmethod
+    def where(self, condition: object, chosen: Values | float, otherwise: Values) -> Values: ...
+
+    @abc.abstractmethod
+    def clip(self, values: Values, least: float, most: float | None = None) -> Values: ...
+
+    @abc.abstractmethod
+    def largest(self, values: Values, axes: tuple[int, ...]) -> Values:
+        """Magnitude, with the axes kept. A NaN does not count, and an infinity counts as float32's largest number."""
+
+    @abc.abstractmethod
+    def power_of_two_above(self, largest: Values, limit: float) -> Values:
+        """The least that is not below largest / limit."""
+
+    def for_fp8(self, values: Values) -> Values:
+        """In the dtype in which they are scaled."""
+        return self.converted(values, "float32")
+
+    def is_zero(self, values: object) -> object:
+        """For each element."""
+        return values == 0
+
+    def divided(self, values: Values, scale: Values) -> Values:
+        """By a scale that may be zero, where a zero stays one."""
+        return self.where(self.is_zero(values), values, values / scale)
+
+    # ---- Forward.
+
+    def widest(self, *names: str) -> str:
+        """The dtype that holds the sums and each of these operands that is present."""
+        return functools.reduce(promoted, [self.dtypes[name] for name in names if name in self], self.accumulator)
+
+    def rounded(self, values: Values, name: str) -> Values:
+        """The value of this name, rounded if the call rounds it."""
+        return self.rounded_to(values, self.formats[name]) if name in self.formats else values
+
+    def values(self) -> Values:
+        """What is normalised."""
+        values = self.operand("x")
+        for step in self.steps:
+            values = step.before_norm(self, values)
+        return values
+
+    def _safe_mean(self, values: Values, unit: Values | None) -> Values:
+        return self.mean(values) if unit is None else self.mean(values / unit) * unit
+
+    def normalised(self, values: Values) -> tuple[Values, dict[str, Values]]:
+        """xhat and the statistics. Each row is scaled by a power of two, so that its sums stay in range."""
+        statistics = {}
+        if self.options.skips_norm:
+            return values, {"rstd": self.ones_like(self.mean(values))}
         if self.options.centered:
             unit = self.unit(values)
-            rough = self.mean(values / unit) * unit
-            missed = self.mean((values - rough) / unit) * unit  # by the mean's own rounding
-            found["mean"], values = rough + missed, values - rough - missed
-        unit = self.unit(values, problem.eps**0.5)
-        scaled_rstd = 1 / np.sqrt(self.mean(np.square(values / unit)) + problem.eps / unit / unit)
-        found["rstd"] = scaled_rstd / unit
-        found["y"] = found["normalized"] = self.after_norm(self.affine(values / unit * scaled_rstd))
-        if fp8 := self.options.fp8_dtype:
-            # An infinity would saturate, so it becomes NaN. A finite y that overflows its dtype still saturates.
-            y = _rounded(found["y"], problem.out_dtype) + found["y"] * 0
-            found["y"], found["scale_out"] = self.quantize(y, fp8)
+            rough = self._safe_mean(values, unit)
+            values = values - rough
+            missed = self._safe_mean(values, unit)  # by the mean's own rounding
+            statistics["mean"], values = rough + missed, values - missed
+        unit = self.unit(values)
+        scaled = values if unit is None else values / unit
+        rstd = self.inverse_root(self.mean(scaled * scaled), unit)
+        return scaled * rstd, statistics | {"rstd": rstd if unit is None else rstd / unit}
+
+    def weight(self) -> Values:
+        weight = self.operand("weight")
+        return weight + self.options.weight_offset if self.options.weight_offset else weight
+
+    def weighted(self, values: Values) -> Values:
+        return values * self.weight() if "weight" in self else values
+
+    def affine(self, xhat: Values) -> Values:
+        """The norm's result."""
+        product = self.rounded(self.weighted(self.rounded(xhat, "xhat")), "product")
+        return self.rounded(product + self.operand("bias") if "bias" in self else product, "norm")
+
+    def y_from(self, xhat: Values) -> Values:
+        y = self.affine(xhat)
+        for step in self.steps:
+            y = step.after_norm(self, y)
+        return y
+
+    def forward(self) -> dict[str, Values]:
+        """Every result, not yet rounded to its own dtype. The statistics keep the reduced axes."""
+        xhat, found = self.normalised(self.values())
+        found["y"] = y = self.y_from(xhat)
+        for step in self.steps:
+            found |= step.results(self, y)
         return found
 
-    def quantize(self, y: Floats, fp8: str) -> tuple[Floats, Floats]:
-        shape, axes, limit = y.shape, self.axes, FP8_LARGEST[fp8]
-        if block_size := self.options.block_size:
-            axis = axes[0]
-            y, axes = y.reshape(*shape[:axis], shape[axis] // block_size, block_size, *shape[axis + 1 :]), (axis + 1,)
-        if "scale" in self.given:
-            scale = self.given["scale"].reshape(())
-        else:
-            largest = np.minimum(np.fmax.reduce(np.abs(y), axis=axes, keepdims=True, initial=0), _FLOAT32.max)
-            scale = largest / limit
-            scale = np.exp2(np.ceil(np.log2(scale))) if self.options.power_of_two else _rounded(scale, "float32")
-            scale = np.where(largest == 0, 1, np.maximum(scale, _FLOAT32.tiny))
-        return np.clip(np.where(y == 0, y, y / scale), -limit, limit).reshape(shape), scale
+    # ---- Tangents. `tangents` has one for each input of forward, as `operand` would give it.
 
-    def backward(self) -> dict[str, Floats]:
-        given = self.given
-        if "dy" in given:
-            terms = self.through_norm(given["dy"])
-        else:
-            terms = dict.fromkeys(self.problem.results, np.zeros(given["x"].shape)) | {"dresidual": given["dtotal"]}
-        terms["dx"] = terms["dresidual"] * self.before * given.get("x_scale", 1.0)
-        terms["dx_scale"] = terms["dresidual"] * given.get("branch", 0.0)
-        for name in filter(is_column_sum, self.problem.results):
-            terms[name] = terms[name].sum(tuple(a for a, n in enumerate(self.problem.along_x(name).shape) if n == 1))
-        return terms
+    def tangent_of_values(self, tangents: Mapping[str, Values]) -> Values:
+        dvalues = tangents["x"]
+        for step in steps_in(self.options, {*self.operands, *tangents}):
+            dvalues = step.before_norm_tangent(self, dvalues, tangents)
+        return dvalues
 
-    def through_norm(self, dy: Floats) -> dict[str, Floats]:
-        """dresidual is the gradient of what is normalised. A parameter's is not yet summed down the rows."""
-        given, x, rstd = self.given, self.given["x"], self.given["rstd"]
-        xhat = (x * self.before - given.get("mean", 0.0)) * rstd
-        norm = self.affine(xhat)
-        dnorm = self.rotated(dy, backward=True) if "cos" in given else dy * self.after * self.factor
-        if self.options.post_activation:
-            dnorm = dy * _activated(norm, self.options.post_activation)[1]
-        g = dnorm * self.weight
-        dvalues = rstd * (g - xhat * self.mean(g * xhat) - (self.mean(g) if self.options.centered else 0))
-        dvalues = dvalues + given["dtotal"] if "dtotal" in given else dvalues
-        terms = {"dresidual": dvalues, "dweight": dnorm * _rounded(xhat, self.steps.xhat), "dbias": dnorm}
-        if "gate" in given:
-            terms["dgate"] = (dvalues * x if self.options.gate_first else dy * norm) * self.slope
-        return terms | {"dgain": dy * norm, "dshift": dy}
+    def tangent_of_y(self, xhat: Values, dxhat: Values, tangents: Mapping[str, Values]) -> Values:
+        dy = self.weighted(dxhat)
+        if "weight" in tangents:
+            dy = dy + self.rounded(xhat, "xhat") * tangents["weight"]
+        if "bias" in tangents:
+            dy = dy + tangents["bias"]
+        for step in self.steps:
+            dy = step.after_norm_tangent(self, dy, xhat, tangents)
+        return dy
+
+    # ---- Backward. Each gradient has a term for every element of x; a parameter's is not yet summed.
+
+    def backward(self, names: Sequence[str], xhat: Values, rstd: Values) -> dict[str, Values]:
+        dnorm = self.operand("dy")
+        for step in reversed(self.steps):
+            dnorm = step.after_norm_backward(self, dnorm, xhat)
+        dxhat = self.weighted(dnorm)
+        dvalues = dxhat if self.options.skips_norm else dxhat - xhat * self.mean(dxhat * xhat)
+        dvalues = rstd * (dvalues - self.mean(dxhat) if self.options.centered else dvalues)
+        if "dtotal" in self:
+            dvalues = dvalues + self.operand("dtotal")
+        found = self.through_values([name for name in names if name not in ("dweight", "dbias")], dvalues, xhat)
+        if "dweight" in names:  # an xhat that was recovered from y has been rounded already
+            found["dweight"] = dnorm * (xhat if self.options.memory_efficient else self.rounded(xhat, "xhat"))
+        return found | {"dbias": dnorm}
+
+    def through_values(self, names: Sequence[str], dvalues: Values, xhat: Values | None = None) -> dict[str, Values]:
+        """dx and the steps' own gradients, from that of what is normalised."""
+        dx = dvalues
+        for step in reversed(self.steps):
+            dx = step.before_norm_backward(self, dx)
+        return {name: dx if name == "dx" else STEP_OF[name].gradient(self, name, dvalues, xhat) for name in names}

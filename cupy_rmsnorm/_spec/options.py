@@ -4,18 +4,19 @@ import ast
 import functools
 import numbers
 import operator
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
-from .dtypes import FLOATS, FP8, dtype_name
+from .dtypes import FLOATS, FP8, accumulator, dtype_name
 
 Rounding = Literal["once", "before_weight"]
 Activation = Literal["silu", "sigmoid"]
 PostActivation = Literal["silu"]
 Fp8Format = Literal["e4m3", "e5m2"]
 
+_T = TypeVar("_T")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -51,6 +52,9 @@ class Options(NamedTuple):
     def fp8_dtype(self) -> str | None:
         return self.fp8 and FP8[self.fp8]
 
+    def eps_for(self, normalised_dtype: str) -> float:
+        return float(np.finfo(accumulator(normalised_dtype)).eps) if self.eps is None else self.eps
+
     @property
     def text(self) -> str:
         """What `from_text` reads, as in "{'eps': 1e-06}"."""
@@ -65,10 +69,10 @@ def from_text(text: str) -> Options:
     return checked_options(**given)
 
 
-def checked_options(**given: Any) -> Options:
+def checked_options(**given: object) -> Options:
     """Options from a caller's values, each converted to its plain type or refused by name."""
     # The cache tells 1 from 1.0 and True, but not inside a tuple.
-    if type(given.get("axis")) is not tuple or all(type(axis) is int for axis in given["axis"]):
+    if not isinstance(axes := given.get("axis"), tuple) or all(type(axis) is int for axis in axes):
         try:
             return _checked(**given)
         except TypeError:  # an unhashable value, or a refusal that this raises again
@@ -87,14 +91,14 @@ def integers(name: str, value: Any) -> tuple[int, ...]:
     raise TypeError(f"{name} is {value!r}; it must be an int or a tuple of ints")
 
 
-def one_of(name: str, value: Any, allowed: Sequence[Any]) -> Any:
+def one_of(name: str, value: object, allowed: Sequence[_T]) -> _T:
     for candidate in allowed:
         if isinstance(value, (str, numbers.Integral, np.bool_, type(None))) and value == candidate:
             return candidate
     raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
 
 
-def _real(name: str, value: Any, least: float) -> float:
+def _real(name: str, value: object, least: float) -> float:
     if isinstance(value, (np.ndarray, np.generic)) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -104,7 +108,7 @@ def _real(name: str, value: Any, least: float) -> float:
     return float(value)
 
 
-def _rotary_dim(name: str, value: Any) -> int | None:
+def _rotary_dim(name: str, value: object) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -114,7 +118,7 @@ def _rotary_dim(name: str, value: Any) -> int | None:
     return int(value)
 
 
-def _float_dtype(name: str, value: Any) -> str | None:
+def _float_dtype(name: str, value: object) -> str | None:
     if value is None:
         return None
     try:
@@ -127,7 +131,7 @@ def _float_dtype(name: str, value: Any) -> str | None:
 
 DTYPE_OPTIONS = tuple(name for name in Options._fields if name.endswith("_dtype"))
 _FLAGS = [name for name, default in Options._field_defaults.items() if default is False]
-_CHECKS: dict[str, Any] = {
+_CHECKS: dict[str, Callable[..., Any]] = {
     "axis": lambda name, value: None if value is None else integers(name, value),
     "eps": functools.partial(_real, least=0.0),
     "weight_offset": functools.partial(_real, least=-_LARGEST_FLOAT32),
@@ -143,5 +147,5 @@ _CHECKS: dict[str, Any] = {
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _checked(**given: Any) -> Options:
+def _checked(**given: object) -> Options:
     return Options(**{name: _CHECKS[name](name, value) for name, value in given.items()})

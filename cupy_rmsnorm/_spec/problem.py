@@ -4,12 +4,12 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-import numpy as np
-
 from .dtypes import accumulator
 from .operands import OPERANDS, Role, is_backward
 from .options import Options
-from .rounding import Roundings, roundings
+from .rounding import roundings
+from .steps import steps_in
+from .steps.base import Costs
 from .strides import Spec, is_one
 
 
@@ -63,16 +63,18 @@ class Problem:
 
     @property
     def eps(self) -> float:
-        return float(np.finfo(self.accumulator).eps) if self.options.eps is None else self.options.eps
+        return self.options.eps_for(self.accumulator)
 
     @property
-    def roundings(self) -> Roundings:
+    def roundings(self) -> dict[str, str]:
         dtypes = {name: spec.dtype for name, spec in self.operands}
         return roundings(self.options, dtypes, self.normalised_dtype, self.out_dtype)
 
     @property
-    def rotary_dim(self) -> int:
-        return self.options.rotary_dim or (self["cos"].shape[-1] if "cos" in self else 0)
+    def costs(self) -> Costs:
+        """Of its fused steps together."""
+        each = [step.costs_in(self._specs) for step in steps_in(self.options, self._specs)]
+        return Costs(*map(max, zip(Costs(), *each, strict=True)))
 
     def axes_of(self, name: str) -> Sequence[int | None]:
         """For each of an operand's axes, x's that it lies along."""

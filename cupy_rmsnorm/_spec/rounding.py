@@ -1,57 +1,40 @@
-"""Where a call rounds on the way to y. The kernels and both formulas follow this."""
+"""Where a call rounds on the way to y. The kernels and the formula follow this."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from .dtypes import ITEMSIZE, promoted
 from .options import Options
+from .steps import STEPS, steps_in
+
+# The norm's own are xhat, its product with the weight, and that plus the bias.
+ROUNDED = ("xhat", "product", "norm", *(name for step in STEPS for name in step.rounded))
 
 
-class Roundings(NamedTuple):
-    """The format that each value is rounded to, or None where it is not."""
+def roundings(options: Options, dtypes: Mapping[str, str], normalised: str, out: str) -> dict[str, str]:
+    """The format of each value that is rounded.
 
-    branch: str | None = None  # x · x_scale
-    xhat: str | None = None
-    product: str | None = None  # xhat · weight
-    norm: str | None = None  # that, plus the bias
-    factor: str | None = None  # 1 + gain
-    gained: str | None = None  # norm · factor
-    shifted: str | None = None  # that, plus the shift
-    cos: str | None = None  # norm · cos
-    sin: str | None = None
-    rotated: str | None = None  # their sum
-
-
-def roundings(options: Options, dtypes: Mapping[str, str], normalised: str, out: str) -> Roundings:
-    """`dtypes` has each operand's. `normalised` is the dtype of what is normalised, and `out` is y's."""
-    steps: dict[str, str] = {}
+    `dtypes` has each operand's. `normalised` is the dtype of what is normalised, and `out` is y's.
+    """
+    formats: dict[str, str] = {}
     if options.rounding == "before_weight":
-        steps["xhat"] = normalised if ITEMSIZE[normalised] < ITEMSIZE[out] else out
+        formats["xhat"] = normalised if ITEMSIZE[normalised] < ITEMSIZE[out] else out
         if "weight" in dtypes:
-            steps["product"] = promoted(steps["xhat"], dtypes["weight"])
+            formats["product"] = promoted(formats["xhat"], dtypes["weight"])
+    steps = steps_in(options, dtypes)
+    is_followed = any(step.follows_norm(options) for step in steps)
     if options.stepwise:
         # Eager code narrows its result last, so out_dtype can only widen the norm.
         x = options.dx_dtype or dtypes["x"]
-        steps["norm"] = norm = out if ITEMSIZE[out] > ITEMSIZE[x] else x
-        if "x_scale" in dtypes:
-            steps["branch"] = promoted(x, dtypes["x_scale"])
-        if "gain" in dtypes:
-            steps |= {"factor": dtypes["gain"], "gained": promoted(norm, dtypes["gain"])}
-        if "shift" in dtypes:
-            steps["shifted"] = promoted(steps.get("gained", norm), dtypes["shift"])
-        if "cos" in dtypes:
-            steps |= {name: promoted(norm, dtypes[name]) for name in ("cos", "sin")}
-            steps["rotated"] = promoted(steps["cos"], steps["sin"])
+        formats["norm"] = norm = out if ITEMSIZE[out] > ITEMSIZE[x] else x
+        last: str | None = "norm"
+        for step in steps:
+            formats |= (own := step.roundings(dtypes, x, norm))
+            if step.follows_norm(options):
+                last = next(reversed(own), None)
+        if last and formats[last] == out:  # y's own rounding repeats it
+            del formats[last]
 
-    # A rounding that the next one repeats is left to that, and y's own comes last.
-    after_norm = next((step for name, step in _LAST_STEPS.items() if name in dtypes), None)
-    is_activated = options.gates_after or options.post_activation
-    if not is_activated and steps.get(last := after_norm or "norm") == out:
-        del steps[last]
-    next_rounding = steps.get("norm") or (None if after_norm or is_activated else out)
-    if "bias" not in dtypes and steps.get("product") == next_rounding:
-        steps.pop("product", None)
-    return Roundings(**steps)
-
-
-_LAST_STEPS = {"cos": "rotated", "shift": "shifted", "gain": "gained"}
+    next_rounding = formats.get("norm") or (None if is_followed else out)
+    if "bias" not in dtypes and formats.get("product") == next_rounding:
+        formats.pop("product", None)
+    return formats

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from .. import _api, _neighbours
+from .. import _api
 from ._primitives import normalize
 
 __all__ = [
@@ -44,6 +44,6 @@ gated_rms_norm = _adapted(_api.gated_rms_norm)
 layer_norm = _adapted(_api.layer_norm)
 rms_norm = _adapted(_api.rms_norm)
 rms_norm_fp8 = _adapted(_api.rms_norm_fp8)
-add_modulated_norm = _adapted(_neighbours.add_modulated_norm)
-modulated_norm = _adapted(_neighbours.modulated_norm)
-rotary_rms_norm = _adapted(_neighbours.rotary_rms_norm)
+add_modulated_norm = _adapted(_api.add_modulated_norm)
+modulated_norm = _adapted(_api.modulated_norm)
+rotary_rms_norm = _adapted(_api.rotary_rms_norm)

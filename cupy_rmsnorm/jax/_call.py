@@ -12,7 +12,7 @@ from .._spec.strides import dense
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class NamedCall:
     options: Options
     given: tuple[str, ...]
     results: tuple[str, ...]

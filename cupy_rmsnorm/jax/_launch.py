@@ -22,7 +22,7 @@ from .._plan.sizes import example
 from .._runtime import devices
 from .._runtime.plans import Launcher, Plans
 from .._spec.problem import Problem
-from ._call import Call
+from ._call import NamedCall
 
 # On a GPU, XLA records the launches in a CUDA graph, and calls back only when an address has changed.
 _TARGETS = {"cuda": "xla_buffer_python_gpu_callback_cmd_buffer", "cpu": "xla_buffer_python_cpu_callback"}
@@ -53,7 +53,7 @@ def _workspace(size: int) -> tuple[None, int]:
 class Callback:
     """For one call in one program."""
 
-    call: Call
+    call: NamedCall
     platform: str
     number: int = -1  # among the program's callbacks
     problems: dict[Any, Problem] = dataclasses.field(default_factory=dict)  # by the operands' shapes

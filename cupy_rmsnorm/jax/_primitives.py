@@ -6,15 +6,17 @@ Their own derivatives come from the formula, which finds the statistics again fr
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from .._runtime import devices
 from .._spec.batching import batched_call
@@ -28,25 +30,26 @@ from .._spec.operands import (
     saved_for_backward,
 )
 from .._spec.options import Options
-from ._call import Call
-from ._formula import Formula
+from .._spec.steps.residual import Residual
+from ._call import NamedCall
+from ._formula import JaxFormula
 from ._launch import Callback, needs_devices
 from ._sharding import is_partly_manual, partitioned, typed_alike
 
 run, tangent = Primitive("cupy_rmsnorm"), Primitive("cupy_rmsnorm_tangent")
 
 
-def normalize(options: Options, given: Mapping[str, Any], results: tuple[str, ...]) -> dict[str, Array]:
+def normalize(options: Options, given: Mapping[str, object], results: tuple[str, ...]) -> dict[str, Array]:
     arrays = {name: _array(name, each) for name, each in given.items() if each is not None or name == "x"}
-    problem = Call(options, tuple(arrays), results).problem([*arrays.values()])
+    problem = NamedCall(options, tuple(arrays), results).problem([*arrays.values()])
     for name, spec in problem.fresh:
         if jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype:
             raise TypeError(f"{name} would have dtype {spec.dtype}, which needs jax_enable_x64")
-    call = Call(options._replace(axis=problem.axes), tuple(arrays), results)
+    call = NamedCall(options._replace(axis=problem.axes), tuple(arrays), results)
     return dict(zip(results, typed_alike(problem, functools.partial(run.bind, call=call), arrays), strict=True))
 
 
-def _array(name: str, value: Any) -> Array:
+def _array(name: str, value: object) -> Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError):
@@ -54,31 +57,34 @@ def _array(name: str, value: Any) -> Array:
 
 
 def _bound(options: Options, arrays: Mapping[str, Array], results: Sequence[str]) -> dict[str, Array]:
-    found = run.bind(*arrays.values(), call=Call(options, tuple(arrays), tuple(results)))
+    found = run.bind(*arrays.values(), call=NamedCall(options, tuple(arrays), tuple(results)))
     return dict(zip(results, found, strict=True))
 
 
-def _typed(like: Any, shape: Sequence[int], dtype: Any) -> Any:
+def _typed(like: ShapedArray, shape: Sequence[int], dtype: DTypeLike) -> ShapedArray:
     sharding = like.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
-    return like.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False, sharding=sharding)
+    typed: ShapedArray = like.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False, sharding=sharding)
+    return typed
 
 
-def _by_formula(*arrays: Array, call: Call) -> list[Array]:
-    return Formula(call.problem(arrays)).results(call.named(arrays))
+def _by_formula(*arrays: Array, call: NamedCall) -> list[Array]:
+    return JaxFormula(call.problem(arrays), call.named(arrays)).results()
 
 
-def _differentiated(formula: Any, primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
+def _differentiated(
+    formula: Callable[..., list[Array]], primals: Sequence[Array], tangents: Sequence[object], **parameters: object
+) -> Any:
     return jax.jvp(functools.partial(formula, **parameters), tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
 # ---- run.
 
 
-def _result_types(*types: Any, call: Call) -> list[Any]:
+def _result_types(*types: ShapedArray, call: NamedCall) -> list[ShapedArray]:
     return [_typed(types[0], spec.shape, spec.dtype) for _, spec in call.problem(types).fresh]
 
 
-def _lowered(platform: str, context: Any, *values: Any, call: Call) -> Any:
+def _lowered(platform: str, context: mlir.LoweringRuleContext, *values: object, call: NamedCall) -> Any:
     problem, function = call.problem(context.avals_in), functools.partial(_by_formula, call=call)
     has_kernels = platform == "cuda" or (platform == "cpu" and devices.has_kernels(devices.HOST))
     if has_kernels and is_partly_manual(context.module_context.axis_context):
@@ -88,7 +94,7 @@ def _lowered(platform: str, context: Any, *values: Any, call: Call) -> Any:
     return mlir.lower_fun(function, multiple_results=True)(context, *values)
 
 
-def _run_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> Any:
+def _run_jvp(primals: Sequence[Array], tangents: Sequence[object], *, call: NamedCall) -> object:
     if call.backward:
         return _differentiated(_by_formula, primals, tangents, call=call)
     arrays, moving = call.named(primals), {n: t for n, t in call.named(tangents).items() if type(t) is not ad.Zero}
@@ -101,7 +107,7 @@ def _run_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -
     sources = {"dx_dtype": "x", "dresidual_dtype": "residual", "out_dtype": "y"}
     dtypes: Any = {option: found[name].dtype.name for option, name in sources.items() if name in found}
     options = call.options._replace(**dtypes)
-    linear = Call(options, tuple(saved), forward_results(options, arrays))
+    linear = NamedCall(options, tuple(saved), forward_results(options, arrays))
     changes = dict(
         zip(linear.results, tangent.bind(*saved.values(), *moving.values(), call=linear, of=tuple(moving)), strict=True)
     )
@@ -109,12 +115,19 @@ def _run_jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call) -
     return [found[name] for name in call.results], [changes.get(name, zeros[name]) for name in call.results]
 
 
-def _batched(primitive: Primitive, arrays: Sequence[Array], axes: Sequence[Any], *, call: Call, **more: Any) -> Any:
+def _batched(
+    primitive: Primitive,
+    arrays: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    call: NamedCall,
+    **more: tuple[str, ...],
+) -> tuple[list[Array], list[int]]:
     """A tangent, which follows the operands, is treated as its operand is."""
     names = [*call.given, *more.get("of", ())]
     size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
-    ranks = {name: array.ndim - (axis is not None) for name, array, axis in zip(names, arrays, axes, strict=True)}
     varying = {name for name, axis in zip(names, axes, strict=True) if axis is not None}
+    ranks = {name: array.ndim - 1 if name in varying else array.ndim for name, array in zip(names, arrays, strict=True)}
     options, indices = batched_call(call.options, ranks, varying, call.results)
     given, shapes = [], {}
     for name, array, axis in zip(names, arrays, axes, strict=True):
@@ -133,33 +146,38 @@ def _batched(primitive: Primitive, arrays: Sequence[Array], axes: Sequence[Any],
 # ---- tangent. Its operands are what backward would take, and then the tangents of forward's inputs that `of` names.
 
 
-def _tangent_types(x: Any, *_: Any, call: Call, of: tuple[str, ...]) -> list[Any]:
-    return [_typed(x, x.shape, call.options.out_dtype if name == "y" else x.dtype) for name in call.results]
+def _tangent_types(x: ShapedArray, *_: ShapedArray, call: NamedCall, of: tuple[str, ...]) -> list[ShapedArray]:
+    return [_typed(x, x.shape, str(call.options.out_dtype) if name == "y" else x.dtype) for name in call.results]
 
 
-def _tangents(*arrays: Array, call: Call, of: tuple[str, ...], on_kernels: bool = True) -> list[Array]:
+def _tangents(*arrays: Array, call: NamedCall, of: tuple[str, ...], on_kernels: bool = True) -> list[Array]:
     x, saved = arrays[0], call.named(arrays)
     dy = jax.ShapeDtypeStruct(x.shape, call.options.out_dtype)
-    formula = Formula(Call(call.options, (*saved, "dy"), ("dx",)).problem([*saved.values(), dy]))
-    given = formula.widened(saved)
+    problem = NamedCall(call.options, (*saved, "dy"), ("dx",)).problem([*saved.values(), dy])
+    formula = JaxFormula(problem, saved)
+    given = formula.widened()
     changes = {name: jnp.zeros_like(each) for name, each in given.items()}
-    changes |= formula.widened(dict(zip(of, arrays[len(saved) :], strict=True)))
-    if "x_scale" in given:
-        changes["x"] = changes["x"] * given["x_scale"] + given["branch"] * changes["x_scale"]
-    changes["x"] = changes["x"] + changes.pop("residual", 0)
+    changes |= {name: formula.aligned(name, each) for name, each in zip(of, arrays[len(saved) :], strict=True)}
+    # The saved x is the total, so its tangent takes in those of the add's operands.
+    changes["x"] = Residual().before_norm_tangent(formula, changes["x"], changes)
+    changes.pop("residual", None)
     if on_kernels:  # xhat's Jacobian is symmetric, so the backward kernel applies it
-        values, dvalues = jax.jvp(formula.values, [given], [changes])
+        values, dvalues = jax.jvp(lambda operands: JaxFormula(problem, operands).values(), [given], [changes])
         bare = Options(axis=call.options.axis, centered=call.options.centered)
         statistics: dict[str, Array] = {name: saved[name] for name in ("rstd", "mean") if name in saved}
         dxhat = _bound(bare, {"x": values, "dy": dvalues, **statistics}, ("dx",))["dx"]
         xhat = (values - given.get("mean", 0)) * given["rstd"]
-        change = jax.jvp(formula.from_xhat, [xhat, given], [dxhat, changes])[1]
+        change = jax.jvp(
+            lambda xhat, operands: JaxFormula(problem, operands).y_from(xhat), [xhat, given], [dxhat, changes]
+        )[1]
     else:
         change = jax.jvp(formula.y, [given], [changes])[1]
     return [change.astype(dy.dtype), changes["x"].astype(x.dtype)][: len(call.results)]
 
 
-def _transposed(cotangents: Sequence[Any], *arrays: Any, call: Call, of: tuple[str, ...]) -> list[Any]:
+def _transposed(
+    cotangents: Sequence[object], *arrays: object, call: NamedCall, of: tuple[str, ...]
+) -> list[Array | None]:
     given = call.named(arrays) | {"dy": ad.instantiate_zeros(cotangents[0])}
     if "total" in call.results and type(cotangents[1]) is not ad.Zero:
         given["dtotal"] = cotangents[1]
@@ -170,11 +188,11 @@ def _transposed(cotangents: Sequence[Any], *arrays: Any, call: Call, of: tuple[s
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(primitive: Primitive, **parameters: Any) -> Any:
+def _compiled(primitive: Primitive, **parameters: object) -> Callable[..., list[Array]]:
     return jax.jit(functools.partial(primitive.bind, **parameters))
 
 
-def _eagerly(primitive: Primitive, *arrays: Array, **parameters: Any) -> Any:
+def _eagerly(primitive: Primitive, *arrays: Array, **parameters: object) -> list[Array]:
     with jax.disable_jit(False):
         return _compiled(primitive, **parameters)(*arrays)
 

@@ -1,5 +1,6 @@
 """A call over a mesh. Rows stay sharded, whatever is normalised is gathered, and a parameter's gradient is summed."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from .._spec.operands import OPERANDS, Role, is_column_sum
 from .._spec.problem import Problem
 
+MeshAxes = str | tuple[str, ...]
 Function = Callable[..., Sequence[Array]]
 
 
-def _row_shards(problem: Problem, specs: Mapping[str, PartitionSpec]) -> dict[int, Any]:
+def _row_shards(problem: Problem, specs: Mapping[str, PartitionSpec]) -> dict[int, MeshAxes]:
     """The mesh axes that each axis of rows is sharded over: x's, or else those of an array of its shape."""
     streamed = (spec for name, spec in specs.items() if OPERANDS[name].role is Role.ELEMENTS)
     found = (
@@ -24,7 +26,7 @@ def _row_shards(problem: Problem, specs: Mapping[str, PartitionSpec]) -> dict[in
     return next(filter(None, found), {})
 
 
-def _spec(problem: Problem, name: str, shards: Mapping[int, Any]) -> PartitionSpec:
+def _spec(problem: Problem, name: str, shards: Mapping[int, MeshAxes]) -> PartitionSpec:
     return PartitionSpec(*[None if axis is None else shards.get(axis) for axis in problem.row_axes_of(name)])
 
 
@@ -34,32 +36,37 @@ def is_partly_manual(axis_context: Any) -> bool:
     return bool(manual) and set(manual) != set(axis_context.mesh.axis_names)
 
 
+def _on_one_device(
+    problem: Problem, on_shards: Function, mesh: Mesh, shards: Mapping[int, MeshAxes], *arrays: Array
+) -> tuple[Array, ...]:
+    """A parameter's gradient is then summed over the devices that have other rows."""
+    # Under the caller's explicit mesh, the sum's addition would get a sharding, which XLA refuses.
+    untyped = AbstractMesh(mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+    results = []
+    with jax.sharding.use_abstract_mesh(untyped):
+        for name, result in zip(problem.results, on_shards(*arrays), strict=True):
+            over = jax.tree.leaves([names for axis, names in shards.items() if axis not in problem.row_axes_of(name)])
+            if over and is_column_sum(name):
+                wide = result.astype(jnp.promote_types(result.dtype, "float32"))
+                result = jax.lax.psum(wide, tuple(over)).astype(result.dtype)
+            results.append(result)
+    return tuple(results)
+
+
 def partitioned(problem: Problem, on_shards: Function) -> Function:
     """For the shardings that XLA works out as it compiles."""
     given = [name for name, _ in problem.operands[: problem.given]]
 
-    def shardings(mesh: Any, arguments: Any, names: Sequence[str]) -> tuple[NamedSharding, ...]:
+    def shardings(
+        mesh: Mesh, arguments: Sequence[jax.ShapeDtypeStruct], names: Sequence[str]
+    ) -> tuple[NamedSharding, ...]:
         return tuple(NamedSharding(mesh, _spec(problem, name, row_shards(arguments))) for name in names)
 
-    def row_shards(arguments: Any) -> dict[int, Any]:
+    def row_shards(arguments: Sequence[jax.ShapeDtypeStruct]) -> dict[int, MeshAxes]:
         return _row_shards(problem, {name: each.sharding.spec for name, each in zip(given, arguments, strict=True)})
 
-    def partition(mesh: Any, arguments: Any, _: Any) -> Any:
-        shards = row_shards(arguments)
-
-        def summed(name: str, result: Array) -> Array:
-            over = jax.tree.leaves([names for axis, names in shards.items() if axis not in problem.row_axes_of(name)])
-            if not (over and is_column_sum(name)):
-                return result
-            total: Array = jax.lax.psum(result.astype(jnp.promote_types(result.dtype, "float32")), tuple(over))
-            return total.astype(result.dtype)
-
-        def local(*arrays: Array) -> tuple[Array, ...]:
-            # Under the caller's explicit mesh, the sum's addition would get a sharding, which XLA refuses.
-            untyped = AbstractMesh(mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-            with jax.sharding.use_abstract_mesh(untyped):
-                return tuple(map(summed, problem.results, on_shards(*arrays)))
-
+    def partition(mesh: Mesh, arguments: Sequence[jax.ShapeDtypeStruct], _: object) -> tuple[object, ...]:
+        local = functools.partial(_on_one_device, problem, on_shards, mesh, row_shards(arguments))
         return mesh, local, shardings(mesh, arguments, problem.results), shardings(mesh, arguments, given)
 
     # An axis that is no axis of rows has a factor of its own.

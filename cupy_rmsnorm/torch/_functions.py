@@ -15,7 +15,7 @@ from ._dispatch.route import normalize
 Shape = int | Sequence[int]
 
 
-def decompositions() -> dict[Any, Callable[..., Any]]:
+def decompositions() -> dict[Any, Callable[..., Sequence[Tensor]]]:
     """For `ExportedProgram.run_decompositions`: the result runs without this package."""
     return {operators.run: operators.decomposition, **legacy.TRANSLATORS}
 

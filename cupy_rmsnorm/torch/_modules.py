@@ -1,17 +1,19 @@
 """The modules. Pickles name them by their public path, cupy_rmsnorm.torch."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from .._spec.options import Rounding
-from ._dispatch.norm import Norm, added_norm, plain_norm
+from ._dispatch.norm import NormSettings, added_norm, plain_norm
 from ._dispatch.route import normalize
 from ._functions import Shape
 
 
-def _keep_in_forward(parent: torch.nn.Module, name: str, child: Any) -> None:
+def _keep_in_forward(parent: torch.nn.Module, name: str, child: object) -> None:
     """In inference, torch's encoder layer reads its norms' weights and runs a plain LayerNorm in their place."""
     if isinstance(parent, torch.nn.TransformerEncoderLayer) and getattr(child, "runs_on_cupy_rmsnorm", False):
         parent.activation_relu_or_gelu = 0  # its one use is to allow that
@@ -20,15 +22,15 @@ def _keep_in_forward(parent: torch.nn.Module, name: str, child: Any) -> None:
 torch.nn.modules.module.register_module_module_registration_hook(_keep_in_forward)
 
 
-def _norm_of(module: Any, make: Any = plain_norm) -> Norm:
+def _norm_of(module: "_NormModule", make: Callable[..., NormSettings] = plain_norm) -> NormSettings:
     """From the attributes as they are now, since users assign to them. A module has neither maker's last option."""
-    return make(  # type: ignore[no-any-return]
+    return make(
         module.normalized_shape, module.eps, module.weight_offset, module.rounding, module.out_dtype,
         module.memory_efficient, module._centered, module.axis, None,
     )  # fmt: skip
 
 
-def _is_traced_default(module: Any, residual: Any) -> bool:
+def _is_traced_default(module: torch.nn.Module, residual: object) -> bool:
     """fx gives the module that it starts from a proxy for every argument. Its trace then refuses a residual."""
     if not (isinstance(residual, torch.fx.Proxy) and getattr(residual.tracer, "root", None) is module):
         return False
@@ -36,7 +38,7 @@ def _is_traced_default(module: Any, residual: Any) -> bool:
     return True
 
 
-def _refuse_residual(residual: Any) -> None:
+def _refuse_residual(residual: object) -> None:
     """Pickled traces name this, and loading one traces it again."""
     if isinstance(residual, torch.fx.Proxy):
         residual.tracer.create_proxy("call_function", _refuse_residual, (residual,), {})
@@ -44,7 +46,7 @@ def _refuse_residual(residual: Any) -> None:
         raise TypeError("residual is given, but the module was traced without one")
 
 
-class _Norm(torch.nn.Module):
+class _NormModule(torch.nn.Module):
     """What the two norms add to torch's. An option's default stands here, so that older pickles have it too."""
 
     runs_on_cupy_rmsnorm = True
@@ -60,12 +62,12 @@ class _Norm(torch.nn.Module):
         weight: Any
         bias: Any
 
-    def _configure(self, **options: Any) -> None:
+    def _configure(self, **options: object) -> None:
         vars(self).update(options, _centered=self._centered)  # TorchScript sees only the instance
         _norm_of(self)
         self.reset_parameters()
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__({"axis": None} | state)  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
@@ -95,19 +97,22 @@ class _Norm(torch.nn.Module):
 
     def extra_repr(self) -> str:
         names = ("weight_offset", "rounding", "out_dtype", "memory_efficient", "axis")
-        changed = [f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) != getattr(_Norm, name)]
-        has_extra_bias = self.bias is not None and not self._centered
-        return ", ".join([super().extra_repr(), *["bias=True"] * has_extra_bias, *changed])
+        changed = [
+            f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) != getattr(_NormModule, name)
+        ]
+        if self.bias is not None and not self._centered:
+            changed.insert(0, "bias=True")
+        return ", ".join([super().extra_repr(), *changed])
 
 
 # fmt: off
-class RMSNorm(_Norm, torch.nn.RMSNorm):
+class RMSNorm(_NormModule, torch.nn.RMSNorm):
     """`torch.nn.RMSNorm`, with the same state dict and the options of `rms_norm`. A fresh weight is 1 - offset."""
 
     __module__ = "cupy_rmsnorm.torch"
 
     def __init__(
-        self, normalized_shape: Shape, eps: float | None = None, elementwise_affine: bool = True, device: Any = None,
+        self, normalized_shape: Shape, eps: float | None = None, elementwise_affine: bool = True, device: Device = None,
         dtype: torch.dtype | None = None, *, bias: bool = False, weight_offset: float = 0.0,
         rounding: Rounding = "once", out_dtype: torch.dtype | None = None, memory_efficient: bool = False,
         axis: int | None = None,
@@ -132,7 +137,7 @@ class RMSNorm(_Norm, torch.nn.RMSNorm):
             return self._normalize(x, residual)
 
 
-class LayerNorm(_Norm, torch.nn.LayerNorm):
+class LayerNorm(_NormModule, torch.nn.LayerNorm):
     """`torch.nn.LayerNorm`, with the same state dict and the options of `rms_norm`."""
 
     __module__ = "cupy_rmsnorm.torch"
@@ -140,7 +145,7 @@ class LayerNorm(_Norm, torch.nn.LayerNorm):
 
     def __init__(
         self, normalized_shape: Shape, eps: float = 1e-5, elementwise_affine: bool = True, bias: bool = True,
-        device: Any = None, dtype: torch.dtype | None = None, *, weight_offset: float = 0.0,
+        device: Device = None, dtype: torch.dtype | None = None, *, weight_offset: float = 0.0,
         rounding: Rounding = "once", out_dtype: torch.dtype | None = None, memory_efficient: bool = False,
         axis: int | None = None,
     ) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from . import _modules
 from ._functions import Shape
@@ -36,13 +37,13 @@ for _each in (DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format):
     _each.__module__ = __name__  # as pickles name them
 
 
-class _Norm(_modules._Norm):
+class _TeNorm(_modules._NormModule):
     sequence_parallel: bool | None = None
 
     def __init__(
         self, normalized_shape: Shape | None = None, eps: float = 1e-5, sequence_parallel: bool | None = None,
         params_dtype: torch.dtype | None = None, zero_centered_gamma: bool = False, hidden_size: int | None = None, *,
-        device: Any = None, dtype: torch.dtype | None = None, sm_margin: Any = 0,
+        device: Device = None, dtype: torch.dtype | None = None, sm_margin: int | dict[str, int] = 0,
     ) -> None:  # fmt: skip
         if (normalized_shape is None) == (hidden_size is None):
             raise TypeError("one of normalized_shape and hidden_size, its older name, must be given, and not both")
@@ -68,11 +69,11 @@ class _Norm(_modules._Norm):
         super().reset_parameters()
         self._mark_parameters()
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._mark_parameters()
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         state_dict.pop(f"{prefix}_extra_state", None)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
@@ -83,14 +84,16 @@ class _Norm(_modules._Norm):
         return self._normalize(inp.to(dtype))
 
 
-def _gpu_by_default(device: Any) -> Any:
+def _gpu_by_default(device: Device) -> Device:
+    if device is not None:
+        return device
     default = torch.get_default_device()
-    return device if device is not None else "cuda" if default.type == "cpu" else default
+    return "cuda" if default.type == "cpu" else default
 
 
-class RMSNorm(_Norm, _modules.RMSNorm):  # type: ignore[misc]
+class RMSNorm(_TeNorm, _modules.RMSNorm):  # type: ignore[misc]
     """With `zero_centered_gamma` the weight starts at 0 and 1 is added to it. `sm_margin` changes nothing."""
 
 
-class LayerNorm(_Norm, _modules.LayerNorm):  # type: ignore[misc]
+class LayerNorm(_TeNorm, _modules.LayerNorm):  # type: ignore[misc]
     """`RMSNorm`'s arguments, for the norm of the input less its mean, with a bias."""

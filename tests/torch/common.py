@@ -1,11 +1,14 @@
 """Each operation as we offer it, and as plain torch writes it."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
 import cupy_rmsnorm.torch as ours
 
 EPS = 1e-6
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 
 
 def _rms(x, weight, bias):

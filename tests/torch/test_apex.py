@@ -9,7 +9,7 @@ from torch.testing import assert_close as close
 
 from cupy_rmsnorm.torch import apex
 
-from .common import WRITTEN_OUT, inputs, results
+from .common import HAS_TORCHSCRIPT, WRITTEN_OUT, inputs, results
 
 BF16, F32 = torch.bfloat16, torch.float32
 
@@ -46,7 +46,8 @@ def test_modules(device, name, x_dtype, weight_dtype, autocast, wanted):
         x.to(BF16) if is_cast else x, module.weight, getattr(module, "bias", None), 1e-5, wanted, centered
     )
     assert y.dtype == wanted and y.is_contiguous()
-    assert is_cast or torch.equal(torch.jit.script(module)(x), y)
+    if HAS_TORCHSCRIPT and not is_cast:
+        assert torch.equal(torch.jit.script(module)(x), y)
     assert torch.isclose(y, exact, rtol=1e-5, atol=1e-6).float().mean() > 0.995
 
 

@@ -15,7 +15,7 @@ import cupy_rmsnorm
 import cupy_rmsnorm.torch as ours
 from cupy_rmsnorm.torch._dispatch.operators import run, run_into
 
-from .common import WRITTEN_OUT, fused, inputs, results
+from .common import HAS_TORCHSCRIPT, WRITTEN_OUT, fused, inputs, needs_torchscript, results
 
 
 @pytest.fixture(autouse=True)
@@ -140,12 +140,13 @@ def test_tracers_and_modes_see_the_operator_after_an_eager_call(kernel_device):
         model(x)
         torch.autograd.grad(y, model.weight, y)
     assert seen.count(run) == 2
-    scripted = (torch.jit.trace(model, x), torch.jit.script(model)) if hasattr(torch.jit, "trace") else ()
+    scripted = (torch.jit.trace(model, x), torch.jit.script(model)) if HAS_TORCHSCRIPT else ()
     for traced in (torch.fx.symbolic_trace(model), *scripted):
         close(traced(-x), wanted)
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_a_trace_records_no_guard_of_a_call_with_one_tensor_twice(kernel_device):
     def twice(x):
         return ours.add_rms_norm(*[ours.rms_norm(x, 8)] * 2, 8)
@@ -231,8 +232,9 @@ def test_the_operator_refuses_what_it_does_not_know(signature, options, message)
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
-def test_the_array_api_refuses_a_tracer(device, trace):
+@pytest.mark.parametrize("tracer", [pytest.param("jit", marks=needs_torchscript), "make_fx"])
+def test_the_array_api_refuses_a_tracer(device, tracer):
+    trace = torch.jit.trace if tracer == "jit" else lambda function, x: make_fx(function)(x)
     x = torch.randn(5, 8, device=device)
     cupy_rmsnorm.rms_norm(x)
     with pytest.raises(RuntimeError, match="x is being traced"):

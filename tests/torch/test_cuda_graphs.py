@@ -193,7 +193,7 @@ def test_weights_that_keep_moving_are_not_recorded_without_end(replay_device, re
 
 
 def test_their_number_is_limited_and_unpatching_frees_them(replay_device, recordings):
-    *models, report = twins_of(uneven(Model(whole, 1), replay_device))
+    *models, _ = twins_of(uneven(Model(whole, 1), replay_device))
     for length in range(2, 12):
         assert_same_bits(*models, 8, length=length)
     assert len(recordings) == 10 and sum(each() is not None for each in recordings) == replay.MOST_RECORDINGS
@@ -244,7 +244,7 @@ def test_an_exception_in_the_middle_of_a_call(replay_device):
     *models, report = twins(in_between(lambda m, x: x * torch.linalg.cholesky(m.pivot).to(x.dtype)), replay_device)
     for sign in (1, -1, 1):
         for layer in (*models[0].layers, *models[1].layers):
-            layer.pivot = torch.full((1, 1), 4.0 * sign)
+            layer.pivot = torch.full((1, 1), 4.0 * sign, device=replay_device)
         with pytest.raises(torch.linalg.LinAlgError) if sign < 0 else contextlib.nullcontext():
             assert_same_bits(*models)
     assert replays(report) >= 12

@@ -335,7 +335,7 @@ def test_code_that_asks_whether_it_is_compiled_takes_its_eager_branch(kernel_dev
 def test_a_warning_that_is_given_once_is_still_given(kernel_device, caplog):
     logger = logging.getLogger("a model's")
     logger.warning_once = functools.cache(logger.warning)
-    fused, stock, report = pair(lambda m, x, *_: logger.warning_once("slow") or added(m, x), kernel_device, F32)
+    fused, _, report = pair(lambda m, x, *_: logger.warning_once("slow") or added(m, x), kernel_device, F32)
     run(fused), run(fused)
     assert [record.message for record in caplog.records if record.name == logger.name] == ["slow"]
     assert report.share_fused == 1
@@ -574,3 +574,35 @@ def test_a_model_that_is_dropped_is_freed(kernel_device):
     del fused
     gc.collect()
     assert weight() is None and report.share_fused == 1
+
+
+OFFSET = 1e-6
+
+
+class NormWithGlobal(nn.Module):
+    def forward(self, x):
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + OFFSET)).to(x.dtype)
+
+
+@pytest.mark.parametrize("what", ["a global", "an attribute", "the class's forward", "the settings"])
+def test_a_norm_that_changes_after_capture(kernel_device, monkeypatch, what):
+    fused, stock, _ = pair(added, kernel_device, F32, layers=1)
+    for model in (fused, stock):
+        model.layers[0].norm = nn.LayerNorm(32, device=kernel_device) if what == "an attribute" else NormWithGlobal()
+    report = ours.patch(fused, fuse="always")
+    before = run(fused)
+    if what == "a global":
+        monkeypatch.setattr(f"{__name__}.OFFSET", 0.5)
+    elif what == "the class's forward":
+        monkeypatch.setattr(NormWithGlobal, "forward", lambda self, x: F.rms_norm(x, (32,), eps=0.5))
+    elif what == "an attribute":
+        fused.layers[0].norm.eps = stock.layers[0].norm.eps = 0.5
+    else:  # the norm alone is patched anew, by other code that is then probed as having another eps
+        with monkeypatch.context() as meanwhile:
+            meanwhile.setattr(f"{__name__}.OFFSET", 0.5)
+            ours.patch(fused.layers[0].norm)
+        monkeypatch.setattr(f"{__name__}.OFFSET", 0.5)
+    for _ in range(2):
+        assert_as_stock(fused, stock, run)
+    assert not torch.allclose(run(fused), before) and ADD in fusions(report)

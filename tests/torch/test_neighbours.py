@@ -10,7 +10,7 @@ from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
 
-from .common import EPS, WRITTEN_OUT, fused, inputs, results, rotated
+from .common import EPS, HAS_TORCHSCRIPT, WRITTEN_OUT, fused, inputs, results, rotated
 
 BF16, STEPWISE = torch.bfloat16, {"stepwise": True}
 BATCH, TOKENS, HEADS, DIM = 2, 9, 3, 64
@@ -198,10 +198,11 @@ def test_a_module_takes_a_residual_and_an_axis(device, kind, operation):
     close((y + total.sin()).mT, WRITTEN_OUT[operation](x, residual, weight, bias))
     assert "axis=1" in repr(module)
 
-    torch.jit.save(torch.jit.script(torch.nn.Sequential(module, torch.nn.Identity())), saved := io.BytesIO())
+    if HAS_TORCHSCRIPT:
+        torch.jit.save(torch.jit.script(torch.nn.Sequential(module, torch.nn.Identity())), saved := io.BytesIO())
+        close(torch.jit.load(io.BytesIO(saved.getvalue()))(total), y)
     traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(module)))
-    for other in (torch.jit.load(io.BytesIO(saved.getvalue())), traced):
-        close(other(total), y)
+    close(traced(total), y)
     with pytest.raises(TypeError, match="traced without one"):
         traced(x.mT, residual.mT)
 

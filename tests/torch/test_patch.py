@@ -17,7 +17,7 @@ from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
 
-from .common import results
+from .common import needs_torchscript, results
 
 BF16, F32 = torch.bfloat16, torch.float32
 
@@ -275,6 +275,7 @@ class Scriptable(Scaler):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_what_scripted_before_still_does(kernel_device):
     model = torch.nn.Sequential(Scriptable(), torch.nn.RMSNorm(64)).to(kernel_device)
     x, patched = torch.randn(5, 64, device=kernel_device), ours.patch(model).patched

@@ -90,10 +90,19 @@ def test_greedy_generation_gives_the_same_tokens(device, name, prompt, count, dt
 
 @pytest.mark.parametrize("use_cache", [True, False])
 def test_fusing_keeps_the_greedy_tokens(kernel_device, use_cache):
-    """Only calls without a cache are captured."""
     model, tokenizer = load(SMOL, torch.bfloat16)
     given = {**tokenizer(PROMPT, return_tensors="pt").to(kernel_device), "use_cache": use_cache, "do_sample": False}
     wanted = model.to(kernel_device).generate(**given, max_new_tokens=12)
-    report = ours.patch(model, fuse=True)
+    report = ours.patch(model, fuse="always")
     assert model.generate(**given, max_new_tokens=12).tolist() == wanted.tolist()
-    assert len(report.fused) == (0 if use_cache else 3)
+    assert len(report.fused) == 3 and report.share_fused == 1
+
+
+def test_replaying_keeps_the_tokens_of_plain_patch(replay_device):
+    model, tokenizer = load(SMOL, torch.bfloat16)
+    given = {**tokenizer(PROMPT, return_tensors="pt").to(replay_device), "do_sample": False, "max_new_tokens": 24}
+    ours.patch(model.to(replay_device))
+    wanted = model.generate(**given)
+    report = ours.patch(model, cuda_graphs=True)
+    assert model.generate(**given).tolist() == wanted.tolist()
+    assert sum(record.replayed for record in report.ledger.records.values()) >= 20 * len(model.model.layers)

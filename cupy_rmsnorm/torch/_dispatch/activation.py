@@ -1,7 +1,7 @@
 """An MLP's activation, gated or not, and its backward."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ..._plan.layout import ALIGNMENT
 from ..._plan.sizes import ceil_div
+from ..._plan.source import Constant
 from ..._spec.dtypes import accumulator, dtype_name
-from .elementwise import THREADS, WARPS, aligned, aligned_rows, launch, shown_to_tracers
+from .elementwise import THREADS, WARPS, Description, aligned, aligned_rows, launch, shown_to_tracers
 from .kernels import has_kernels
 
 # Each activation's curve, and whether the second half of fc1's output multiplies it.
@@ -42,7 +43,7 @@ class Activation(NamedTuple):
         return cls(*ACTIVATIONS[name], *settings)
 
     @property
-    def constants(self) -> dict[str, Any]:
+    def constants(self) -> dict[str, Constant]:
         """What a kernel has compiled in."""
         return {"kCurve": f"Curve::k{self.curve.title()}", "kGated": self.gated, "kStepwise": self.stepwise}
 
@@ -66,13 +67,16 @@ class Activation(NamedTuple):
         """Those of a gated activation's two halves, in torch's own operations, which can be batched and derived."""
         return list(torch.func.vjp(self.formula, *halves)[1](doutput))
 
-    def halves(self, hidden: Sequence[Tensor]) -> Sequence[Any]:
-        return hidden if len(hidden) == 2 else hidden[0].tensor_split(2, -1) if self.gated else (hidden[0], None)
+    def halves(self, hidden: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+        if not self.gated:
+            return hidden[0], None
+        a, b = hidden if len(hidden) == 2 else hidden[0].tensor_split(2, -1)
+        return a, b
 
     def formula(self, *hidden: Tensor) -> Tensor:
         dtype = hidden[0].dtype
         a, b = self.halves([each.to(torch.promote_types(dtype, torch.float32)) for each in hidden])
-        curves: dict[str, Any] = {
+        curves: dict[str, Callable[[Tensor], Tensor]] = {
             "gelu": lambda a: F.gelu(a, approximate="tanh"),
             "qgelu": lambda a: a * torch.sigmoid(self.alpha * a),
             "srelu": lambda a: F.relu(a).square(),
@@ -87,13 +91,28 @@ class Activation(NamedTuple):
         return output.to(dtype)
 
 
-def _blocks(rows: int, cols: int, itemsize: int) -> tuple[Any, int]:
+class _Addresses(NamedTuple):
+    """In the order of kernels_cu/mlp/activation.cuh. One that a call lacks is 0."""
+
+    a: int
+    b: int
+    output: int = 0
+    doutput: int = 0
+    da: int = 0
+    db: int = 0
+    scale: int = 0
+    largest: int = 0
+
+
+def _blocks(rows: int, cols: int, itemsize: int) -> tuple[int, int]:
     """How many there are, and how many elements a thread takes."""
     elements = ALIGNMENT // itemsize if cols * itemsize % ALIGNMENT == 0 else 1
     return ceil_div(rows * cols // elements, THREADS), elements
 
 
-def _blanks(hidden: Sequence[Tensor], doutput: Any, scale: Any, curve: str, gated: bool, *_: Any) -> list[Tensor]:
+def _blanks(
+    hidden: Sequence[Tensor], doutput: Tensor | None, scale: Tensor | None, curve: str, gated: bool, *_: object
+) -> list[Tensor]:
     first = hidden[0]
     whole = shape = first.shape
     if gated and len(hidden) == 1:
@@ -104,7 +123,9 @@ def _blanks(hidden: Sequence[Tensor], doutput: Any, scale: Any, curve: str, gate
     return [first.new_empty(shape)] if doutput is None else [first.new_empty(shape), first.new_empty(whole)]
 
 
-def _kernel(dtype: torch.dtype, direction: str, cols: int, elements: int, quantizes: bool, *settings: Any) -> Any:
+def _kernel(
+    dtype: torch.dtype, direction: str, cols: int, elements: int, quantizes: bool, *settings: Any
+) -> Description:
     name = dtype_name(dtype)
     constants = {"kCols": cols, "kElements": elements, "kQuantizes": quantizes, **Activation(*settings).constants}
     return f"activation_{direction}", {"Format": name, "Acc": accumulator(name)}, constants
@@ -112,21 +133,26 @@ def _kernel(dtype: torch.dtype, direction: str, cols: int, elements: int, quanti
 
 @shown_to_tracers(f"Tensor[] hidden, Tensor? doutput, Tensor? scale, {SCHEMA}", _blanks)
 def _activation(hidden: Sequence[Tensor], doutput: Tensor | None, scale: Tensor | None, *settings: Any) -> list[Tensor]:
-    results, (a, a_pitch) = _blanks(hidden, doutput, scale, *settings), aligned_rows(hidden[0])
+    activation, results = Activation(*settings), _blanks(hidden, doutput, scale, *settings)
+    a, a_pitch = aligned_rows(hidden[0])
     b, b_pitch = aligned_rows(hidden[1]) if len(hidden) == 2 else (a, a_pitch)
     size, cols = a.itemsize, results[0].shape[-1]
     rows, width = results[0].numel() // max(cols, 1), a.shape[-1] * size
     half = width - cols * size  # where b starts in a row that holds both
-    first, second = results[0].data_ptr(), results[-1].data_ptr()
-    at = [a.data_ptr(), b.data_ptr() + half]
-    if doutput is None:
-        at += first, 0, 0, 0, *((0, 0) if scale is None else (scale.data_ptr(), second))
-    else:
+    a_at, b_at, first, last = a.data_ptr(), b.data_ptr() + half, results[0].data_ptr(), results[-1].data_ptr()
+    if doutput is not None:
         doutput = aligned(doutput)
-        output, da = (0, first) if len(hidden) == 2 else (first, second)
-        at += output, doutput.data_ptr(), da, second + half, 0, 0
+        if len(hidden) == 2:
+            at = _Addresses(a_at, b_at, doutput=doutput.data_ptr(), da=first, db=last)
+        else:
+            at = _Addresses(a_at, b_at, output=first, doutput=doutput.data_ptr(), da=last, db=last + half)
+    elif scale is not None:
+        at = _Addresses(a_at, b_at, output=first, scale=scale.data_ptr(), largest=last)
+    else:
+        at = _Addresses(a_at, b_at, output=first)
     blocks, elements = _blocks(rows, cols, size)
-    rest = struct.pack("=4q3d" if size == 8 else "=4q3f", rows, a_pitch, b_pitch, width, *settings[2:5])
+    reals = activation.alpha, activation.limit, activation.linear_offset
+    rest = struct.pack("=4q3d" if size == 8 else "=4q3f", rows, a_pitch, b_pitch, width, *reals)
     direction = "forward" if doutput is None else "backward"
     launch(_kernel, (direction, cols, elements, scale is not None, *settings), a, blocks, at, rest)
     return results

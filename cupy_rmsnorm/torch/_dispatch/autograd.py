@@ -8,10 +8,10 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from ..._spec.dtypes import dtype_name
-from ..._spec.operands import OPERANDS, Role, forward_results, gradient_names, saved_for_backward
+from ..._spec.operands import OPERANDS, Role, forward_results, gradient_names, saved_for_backward, through_total
 from ..._spec.options import Options
 from . import internals
-from .formula import Formula
+from .formula import TorchFormula
 from .internals import tangents_are_possible, transforms_are_active
 from .operators import dispatch, library, run
 from .request import Request, Tensors, present
@@ -77,17 +77,17 @@ class Tape(NamedTuple):
         incoming = {name: dense(gradient) for name, gradient in incoming.items()}
         tensors, dtotal = self.operands(saved), incoming.get("total")
         if "rstd" in incoming and self.options.memory_efficient:  # only a second derivative comes this way
-            formula = Formula(self.options, tensors)
+            formula = TorchFormula(self.options, tensors)
             xhat, rstd = formula.saved_xhat()
             through_rstd = xhat * (formula.by_row(incoming["rstd"]) * rstd * rstd / -formula.cols)
             dtotal = through_rstd if dtotal is None else dtotal + through_rstd
-        found: dict[Any, Tensor] = {}
+        found: dict[str, Tensor] = {}
         if "y" in incoming:
             found = _gradients(self.request(present(("dy", "dtotal"), (incoming["y"], dtotal)) | tensors, needs))
         elif dtotal is not None:
-            reached = [name for name in self.request(tensors, needs).results if name in ("dx", "dresidual", "dx_scale")]
-            found = Formula(self.options, tensors).through_total(dtotal, reached)
-        return [found.get(name) for name in self.gradient_names(needs)]
+            formula, reached = TorchFormula(self.options, tensors), through_total(self.request(tensors, needs).results)
+            found = formula.as_gradients(reached, formula.through_values(reached, dtotal))
+        return [found.get(name) if name else None for name in self.gradient_names(needs)]
 
 
 def _gradients(request: Request) -> dict[str, Tensor]:
@@ -109,12 +109,12 @@ class DenseGradient(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
         return dense(dy)
 
 
-def dense(gradient: Any) -> Any:
-    return gradient if gradient is None or gradient.layout == torch.strided else gradient.to_dense()
+def dense(gradient: Tensor) -> Tensor:
+    return gradient if gradient.layout == torch.strided else gradient.to_dense()
 
 
 class _Names:
@@ -127,7 +127,7 @@ class _Names:
         return Request(self.options, dict(zip(self.given, tensors, strict=True)), self.results)
 
 
-def _apply(function: Any, request: Request) -> dict[str, Tensor]:
+def _apply(function: type[torch.autograd.Function], request: Request) -> dict[str, Tensor]:
     return dict(zip(request.results, function.apply(_Names(request), *request.tensors.values()), strict=True))
 
 
@@ -143,7 +143,7 @@ class Backward(_Dispatching):
     """First derivatives on the kernels, differentiable through the formula."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
         ctx.names = inputs[0]
         ctx.save_for_backward(*inputs[1:])
 
@@ -182,24 +182,19 @@ class Forward(_Dispatching):
 
 
 def _tangents(tape: Tape, saved: dict[str, Tensor], given: Tensors) -> dict[str, Tensor]:
-    formula = Formula(tape.options._replace(out_dtype=tape.options.out_dtype or tape.options.dx_dtype), saved)
+    formula = TorchFormula(tape.options._replace(out_dtype=tape.options.out_dtype or tape.options.dx_dtype), saved)
     xhat, _ = formula.saved_xhat()
     tangent = {
         name: formula.aligned(name, given[name]) if name in given else xhat.new_zeros(()) for name in tape.inputs
     }
-    dbranch = tangent["x"]
-    if "x_scale" in saved:
-        dbranch = dbranch * formula.widened("x_scale") + formula.widened("branch") * tangent["x_scale"]
-    dvalues = (dbranch + tangent.get("residual", 0)).expand(xhat.shape)
-    found = {"total": dvalues.to(saved["x"].dtype).contiguous()}
-    if formula.gate_before:
-        dvalues = dvalues * formula.activation + formula.widened("x") * formula.slope * tangent["gate"]
+    dvalues = formula.tangent_of_values(tangent).expand(xhat.shape)
+    found = {"total": dvalues.to(saved["x"].dtype).contiguous()} if "residual" in tangent else {}
     # xhat's Jacobian is symmetric, so the backward kernel applies it.
     bare = Options(axis=tape.options.axis, eps=tape.options.eps, centered=tape.options.centered)
     statistics: Tensors = {name: saved[name] for name in ("rstd", "mean") if name in saved}
     jacobian = Request(bare, {"dy": dvalues, "x": formula.values(), **statistics}, ("dx",))
     dxhat = dvalues if tape.options.skips_norm else _apply(Backward, jacobian)["dx"]
-    return found | {"y": formula.tangent_of_y(xhat, dxhat, tangent).to(formula.out_dtype)}
+    return found | {"y": formula.converted(formula.tangent_of_y(xhat, dxhat, tangent), formula.out_dtype)}
 
 
 def _differentiate(request: Request) -> dict[str, Tensor]:
@@ -215,7 +210,7 @@ def _differentiate(request: Request) -> dict[str, Tensor]:
 def _by_formula(request: Request) -> dict[str, Tensor]:
     if request.options.fp8:
         raise RuntimeError(NO_FP8_GRADIENT)
-    return Formula(request.options, request.tensors).results(request.results)
+    return TorchFormula(request.options, request.tensors).results(request.results)
 
 
 def transformed(request: Request) -> dict[str, Tensor]:
@@ -224,13 +219,15 @@ def transformed(request: Request) -> dict[str, Tensor]:
     return _differentiate(request) if is_on_kernels else dispatch(request)
 
 
-def _autograd_kernel(keys: Any, tensors: Sequence[Tensor], signature: str, options: str) -> Any:
+def _autograd_kernel(
+    keys: torch.DispatchKeySet, tensors: Sequence[Tensor], signature: str, options: str
+) -> list[Tensor]:
     request = Request.of_operator(tensors, signature, options)
     refuse_tables_gradients(request.tensors)
     if needs_derivative(request.tensors):
         # An autograd.Function cannot be applied from inside a transform's dispatch.
         return [*(_by_formula(request) if transforms_are_active() else _differentiate(request)).values()]
-    return internals.below_autograd(run, keys, tensors, signature, options)
+    return list(internals.below_autograd(run, keys, tensors, signature, options))
 
 
 library.impl(run, _autograd_kernel, "Autograd", with_keyset=True)

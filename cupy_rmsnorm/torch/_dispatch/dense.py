@@ -5,7 +5,7 @@ operators, where the processor's caches are cold, that takes a third of the time
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -13,32 +13,37 @@ from torch import Tensor
 
 from ..._plan.family import as_matrix
 from ..._plan.layout import ALIGNMENT
-from ..._runtime.call import MOST_GEOMETRIES, Call
+from ..._runtime.call import MOST_GEOMETRIES, PreparedCall
 from ..._runtime.plans import Plans
 from ..._spec.problem import Problem
+from .internals import Empty
+from .prepared import Run
 
-# Takes the tensors that are present, and returns the results.
-Run = Callable[..., tuple[Tensor, ...]]
 # A view of freed storage has its offset for an address, and no GPU's memory lies this low. Nor has an empty tensor one.
 LOW_ADDRESS = 1 << 38
 _ODD_BITS = ALIGNMENT - 1
 
+_Blank = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a result's shape, strides and dtype
+_Sized = tuple[Any, ...]  # see `learn`
+_Known = dict[Hashable, _Sized]  # by shape
+_Learn = Callable[[Hashable, Tensor], _Sized]
 
-def dense_call(problem: Problem, call: Call, empty: Any, stream: Any, general: Run) -> Run:
+
+def dense_call(problem: Problem, call: PreparedCall, empty: Empty, stream: Callable[[], int], general: Run) -> Run:
     """`general` serves whatever this does not. A guard must hold the weight's geometry and x's normalised sizes."""
     rank, dims = len(problem["x"].shape), len(problem.axes)
     write_out = _USUAL.get(tuple(name for name, _ in problem.operands))
     if not write_out or call.writes_given or problem.axes != tuple(range(rank - dims, rank)):
         return general
     cols = math.prod(problem["weight"].shape)
-    known: dict[Any, Any] = {}
+    known: _Known = {}
     launcher = Plans(as_matrix(problem), 1, call.device, call.workspace).launcher
     has_rstd = "rstd" in problem.results
 
-    def learn(key: Any, x: Tensor) -> Any:
+    def learn(key: Hashable, x: Tensor) -> _Sized:
         """The launcher, the shape and strides of a result like x, and those of rstd if it is a result."""
         rows, shape, strides = x.numel() // cols, tuple(x.shape), x.stride()
-        found: tuple[Any, ...] = launcher((rows,), rows), shape, strides
+        found: _Sized = launcher((rows,), rows), shape, strides
         if has_rstd:
             found += shape[:-dims], tuple([step // cols for step in strides[:-dims]])
         if len(known) >= MOST_GEOMETRIES:
@@ -50,7 +55,9 @@ def dense_call(problem: Problem, call: Call, empty: Any, stream: Any, general: R
     return write_out(known, learn, empty, stream, general, dims, *blanks)
 
 
-def _inference(known: Any, learn: Any, empty: Any, stream: Any, general: Run, dims: int, y_blank: Any) -> Run:
+def _inference(
+    known: _Known, learn: _Learn, empty: Empty, stream: Callable[[], int], general: Run, dims: int, y_blank: _Blank
+) -> Run:
     dtype = y_blank[2]
 
     def run(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
@@ -66,7 +73,14 @@ def _inference(known: Any, learn: Any, empty: Any, stream: Any, general: Run, di
 
 
 def _training(
-    known: Any, learn: Any, empty: Any, stream: Any, general: Run, dims: int, y_blank: Any, rstd_blank: Any
+    known: _Known,
+    learn: _Learn,
+    empty: Empty,
+    stream: Callable[[], int],
+    general: Run,
+    dims: int,
+    y_blank: _Blank,
+    rstd_blank: _Blank,
 ) -> Run:
     dtype, wide = y_blank[2], rstd_blank[2]
 
@@ -83,7 +97,14 @@ def _training(
 
 
 def _gradients(
-    known: Any, learn: Any, empty: Any, stream: Any, general: Run, dims: int, dx_blank: Any, dweight_blank: Any
+    known: _Known,
+    learn: _Learn,
+    empty: Empty,
+    stream: Callable[[], int],
+    general: Run,
+    dims: int,
+    dx_blank: _Blank,
+    dweight_blank: _Blank,
 ) -> Run:
     dtype = dx_blank[2]
 

@@ -1,18 +1,22 @@
 """Training on plain tensors, where host time matters: one guard, the allocations and the launch, each way."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from ..._spec.options import from_text
+from . import prepared
 from .autograd import Tape, saved_tensors
 from .internals import direct_apply, guards_suffice, is_plain, is_watched
-from .kernels import Run, kernel_call, picker, prepared, remember
+from .kernels import kernel_call, picker
 from .operators import dispatch
+from .prepared import Run
 from .request import Request, present
+
+_T = TypeVar("_T")
 
 
 def recorded_call(request: Request) -> Run:
@@ -29,14 +33,14 @@ def norm_beside_residual(options: str, adds: bool, forks: bool, **tensors: Tenso
     With `adds`, the shift is that stream, and its gradient is y's own. With `forks`, x is returned after y, and the
     gradient that arrives there is added to dx inside the kernel.
     """
-    given, key = tensors.values(), (options, adds, forks, *tensors)
-    for guard, run in prepared.get(key, ()) if guards_suffice() else ():
-        if guard(*given):
-            return run(*given)  # type: ignore[no-any-return]
+    given, key = [*tensors.values()], (options, adds, forks, *tensors)
+    if guards_suffice() and (known := prepared.find(key, given)):
+        return known.run(*given)
     request = Request(from_text(options), tensors, ("y",))
     if is_watched() or not all(map(is_plain, given)):
         return CupyNorm.apply(_RecordedCall(request, _operator_call, adds, forks), *given)  # type: ignore[no-any-return]
-    return remember(key, request, functools.partial(_apply, _RecordedCall(request, kernel_call, adds, forks)))(*given)
+    run = functools.partial(_apply, _RecordedCall(request, kernel_call, adds, forks))
+    return prepared.remember(key, request, run)(*given)
 
 
 def _operator_call(request: Request) -> Run:
@@ -54,17 +58,21 @@ class _RecordedCall:
         self.launch = prepare(request._replace(results=tape.outputs))
         # Backward then multiplies by rstd, so a second derivative must flow through it.
         results = (*results, "rstd") if options.memory_efficient else results
-        self.returned_names = (*results, *["total"] * forks)
-        self.returned = picker([*tensors, *tape.outputs], (*results, *["x"] * forks))
+        # The gradient that arrives at a forked x is added to dx, as a total's is.
+        self.returned_names = (*results, "total") if forks else results
+        self.returned = picker([*tensors, *tape.outputs], (*results, "x") if forks else results)
         self.saved = picker([*tensors, *tape.outputs], [*tape.saved.values()])
         self.has_several = len(self.returned_names) > 1
 
-    def slow_backward(self, saved: Sequence[Tensor], gradients: Sequence[Any], key: Any) -> Any:
+    def slow_backward(
+        self, saved: Sequence[Tensor], gradients: Sequence[Tensor | None], wanted: Sequence[bool], key: Hashable
+    ) -> tuple[Tensor | None, ...]:
         """Also prepares the kernels for the next call like this one, if they can serve it directly."""
-        tape, is_needed = self.tape, dict(zip(self.inputs, key[1][1:], strict=True))
+        tape, is_needed = self.tape, dict(zip(self.inputs, wanted, strict=True))
         needs = [is_needed[name] for name in tape.inputs]
 
-        def in_order(dy: Any, by_tape: Sequence[Any]) -> tuple[Any, ...]:
+        def in_order(dy: _T, by_tape: Sequence[_T]) -> tuple[_T | None, ...]:
+            """One for each argument of forward. A shift that is not on the tape gets dy itself."""
             found = {"shift": dy} | dict(zip(tape.inputs, by_tape, strict=False))
             return None, *[found.get(name) if need else None for name, need in is_needed.items()]
 
@@ -74,14 +82,18 @@ class _RecordedCall:
         if not (is_direct and any(needs)) or "y" not in incoming or "rstd" in incoming:
             return in_order(gradients[0], tape.backward(saved, incoming, needs) if any(needs) else ())
         request = tape.request(tensors, needs)
+        launch = kernel_call(request)
         placed = picker([None, "dy", *request.results], in_order("dy", tape.gradient_names(needs)))
-        run = remember(key, request, kernel_call(request), placed)
-        return placed((None, gradients[0], *run(*tensors.values())))
+
+        def run(*given: Tensor) -> tuple[Tensor, ...]:
+            return placed((None, given[0], *launch(*given)))
+
+        return prepared.remember(key, request, run)(*tensors.values())
 
 
 class CupyNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _RecordedCall, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, call: _RecordedCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         tensors += call.launch(*tensors)
         ctx.to_save = call.saved(tensors)  # setting it is all that save_for_backward does
         ctx.call = call
@@ -92,17 +104,15 @@ class CupyNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         call, saved = ctx.call, saved_tensors(ctx)
-        key: tuple[Any, ...] = (call, ctx.needs_input_grad)
+        key: tuple[Hashable, ...] = (call, ctx.needs_input_grad)
         # Saved tensors are checked too: hooks, and assigning to .data, can change their layout.
         tensors = gradients + saved
         if call.has_several:
             key += tuple([gradient is None for gradient in gradients])
             tensors = tuple([tensor for tensor in tensors if tensor is not None])
-        if guards_suffice() and not is_grad_enabled():
-            for guard, run, placed in prepared.get(key, ()):
-                if guard(*tensors):
-                    return placed((None, gradients[0], *run(*tensors)))
-        return call.slow_backward(saved, gradients, key)
+        if guards_suffice() and not is_grad_enabled() and (known := prepared.find(key, tensors)):
+            return known.run(*tensors)
+        return call.slow_backward(saved, gradients, ctx.needs_input_grad[1:], key)
 
 
 _apply = direct_apply(CupyNorm)

@@ -1,20 +1,20 @@
 """Launching the kernels in kernels_cu/mlp, which need no plan, and showing them to tracers."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..._plan.layout import ALIGNMENT
-from ..._plan.source import Variant
+from ..._plan.source import Constant, Variant
 from ..._plan.variant import macros
 from ..._runtime import devices
 from .internals import is_watched, stream_function
 
 _Kernel = Callable[..., list[Tensor]]
 THREADS, WARPS = 256, 8  # of a block, as in the kernels
-Describe = Callable[..., tuple[str, dict[str, str], dict[str, Any]]]  # gives a kernel's name, types and constants
+Description = tuple[str, Mapping[str, str], Mapping[str, Constant]]  # a kernel's name, types and constants
+Describe = Callable[..., Description]
 _kernels = devices.Cache()
 
 
@@ -46,7 +46,9 @@ def aligned_rows(tensor: Tensor) -> tuple[Tensor, int]:
     return aligned(tensor), tensor.shape[-1] * tensor.itemsize
 
 
-def launch(describe: Describe, settings: tuple[Any, ...], like: Tensor, blocks: int, at: Any, rest: bytes) -> None:
+def launch(
+    describe: Describe, settings: tuple[Hashable, ...], like: Tensor, blocks: int, at: Sequence[int], rest: bytes
+) -> None:
     """Launches the kernel that `describe(like.dtype, *settings)` stands for on like's device, at these addresses."""
     if blocks == 0:
         return

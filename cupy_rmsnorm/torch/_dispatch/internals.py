@@ -6,9 +6,10 @@ import inspect
 import logging
 import operator
 import os
+import re
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from unittest import mock
 
 import torch
@@ -17,7 +18,12 @@ from torch._C import _functorch, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
 _F = TypeVar("_F")
+Empty = Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]  # from a shape, strides and a dtype
+_Pins = Sequence[Sequence[int | None]]
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
 
@@ -116,7 +122,7 @@ def attention_backends() -> tuple[bool, ...]:
 _top_saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
-def packing_hook() -> Callable[..., Any] | None:
+def packing_hook() -> Callable[..., object] | None:
     """What autograd hands its saved tensors to now. Torch 2.7 can tell only that there is something."""
     if _top_saving_hooks is not None:
         hooks = _top_saving_hooks(True)
@@ -132,8 +138,8 @@ def _unknown_hook() -> None:
     """Stands for a hook that torch cannot name."""
 
 
-def checkpoint_of(hook: Callable[..., Any]) -> tuple[object, bool] | None:
-    """For a hook of torch's non-reentrant checkpoint: its record of one forward, and whether that is being recomputed."""
+def checkpoint_of(hook: Callable[..., object]) -> tuple[object, bool] | None:
+    """For a hook of torch's non-reentrant checkpoint: its record of one forward, and whether this recomputes it."""
     hook = inspect.unwrap(hook)
     if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
         return None
@@ -193,17 +199,17 @@ def replicates_implicitly(dtensor: Any) -> bool:
     return bool(getattr(dtensor._op_dispatcher, "_allow_implicit_replication", False))
 
 
-def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
-    return torch._scaled_mm(*arguments, **options)
+def scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, **options: Any) -> Tensor:
+    return torch._scaled_mm(a, b, a_scale, b_scale, **options)
 
 
-def symmetric_operator(name: str, group: Any) -> Any:
+def symmetric_operator(name: str, group: "ProcessGroup") -> Callable[..., Any]:
     """One of torch's GEMMs that overlap a collective."""
     from torch.distributed import _symmetric_memory
 
     if torch.__version__ < "2.9":
         _symmetric_memory.enable_symm_mem_for_group(group.group_name)
-    return getattr(torch.ops.symm_mem, name)
+    return getattr(torch.ops.symm_mem, name)  # type: ignore[no-any-return]
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
@@ -219,12 +225,12 @@ def stands_for_plain_tensor(example: Any) -> bool:
     return is_fake and example.layout == torch.strided and not _functorch.is_functorch_wrapped_tensor(example)
 
 
-def example_size(size: Any) -> int | None:
+def example_size(size: int | torch.SymInt) -> int | None:
     """What a size was in the call that was captured. Asking adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size  # type: ignore[no-any-return]
 
 
-def is_fixed_size(size: Any) -> bool:
+def is_fixed_size(size: int | torch.SymInt) -> bool:
     return isinstance(size, int) or bool(size.node.expr.is_Integer)
 
 
@@ -243,6 +249,34 @@ def symbols_of(example: object) -> set[object]:
     return set(example.node.expr.free_symbols) if is_symbolic else set()  # type: ignore[attr-defined]
 
 
+def example_of(node: torch.fx.Node) -> Any:
+    """Dynamo's stand-in for what the node gives: a fake tensor, a symbolic number, a tuple of those, or None."""
+    return node.meta.get("example_value")
+
+
+def module_of(node: torch.fx.Node) -> tuple[str, object]:
+    """The dotted path and the class of the innermost module in whose forward Dynamo found it."""
+    source, module_class = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
+    return dotted_path(source), module_class
+
+
+def dotted_path(source: str) -> str:
+    """From Dynamo's source code for an object, such as L['module']._modules['mlp'].weight, without its start."""
+    words = re.findall(r"\w+", re.sub(r"[LG]\['\w+'\](\[\d+\])*", "", source))
+    return ".".join(word for word in words if word not in ("_modules", "_parameters", "_buffers", "getattr"))
+
+
+def describe_as(node: torch.fx.Node, other: torch.fx.Node) -> None:
+    """Gives it the other's example and module."""
+    node.meta.update({name: other.meta[name] for name in ("example_value", "nn_module_stack") if name in other.meta})
+
+
+# What the higher-order operators in Dynamo's graphs stand for.
+HIGHER_ORDER_NAMES = {"tag_activation_checkpoint": "a checkpoint", "autograd_function_apply": "an autograd.Function"}
+# The modules of torch's classes that wrap one module: FSDP1's, DDP's, a checkpoint's and a compiled module's.
+WRAPPERS_HOMES = ("torch.distributed", "torch.nn.parallel", "torch._dynamo")
+# Those whose Python functions only lead to an operator, or only keep Dynamo's books.
+PLUMBING_HOMES = ("torch._tensor", "torch._VF", "torch._dynamo.mutation_guard")
 # The entries of a module's `__dict__` that hold its hooks, and the one that holds its children.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 CHILDREN = "_modules"
@@ -264,9 +298,9 @@ PLAIN_PRIVATE_FUNCTIONS = ("_grouped_mm", "_scaled_mm", "_int_mm", "_log_api_usa
 class ModeSwitches(NamedTuple):
     """The functions by which Dynamo's graphs enter and leave a `with`."""
 
-    set_grad_enabled: Callable[..., Any]
-    enter_autocast: Callable[..., Any]
-    exit_autocast: Callable[..., Any]
+    set_grad_enabled: Callable[..., object]
+    enter_autocast: Callable[..., object]
+    exit_autocast: Callable[..., object]
 
 
 def mode_switches() -> ModeSwitches:
@@ -307,7 +341,7 @@ _DYNAMO_SETTINGS = {
     "rewrite_assert_with_torch_assert": False,
     "trace_numpy": False,
     "suppress_errors": False,
-    "fake_tensor_cache_enabled": False,  # with symbolic sizes, filling it takes as long as all the work that it could save
+    "fake_tensor_cache_enabled": False,  # with symbolic sizes, filling it takes as long as the work that it saves
     "optimize_ddp": False,  # only a compiled backward needs its graph cut at DDP's buckets
 }
 _LATER_DYNAMO_SETTINGS = {
@@ -367,14 +401,14 @@ def symbolic_axes(tensor: Tensor, axes: Sequence[int]) -> Iterator[None]:
 
 
 def mark_static_address(tensor: Tensor) -> None:
-    """As a node of a graph. A cache marks its memory so, for a later torch.compile, and Dynamo refuses to trace that."""
+    """As a node of a graph. A cache marks its memory for a later torch.compile, which Dynamo refuses to trace."""
     if type(tensor) in PLAIN_TYPES:  # and not the trace's example
         torch._dynamo.mark_static_address(tensor)
 
 
 @contextlib.contextmanager
 def calling_as_eager(gets_eager_answer: Callable[[str], bool]) -> Iterator[None]:
-    """Code that asks whether it is being compiled or exported hears no, if the function says so of its module's name."""
+    """Code that asks whether it is being compiled hears no, if the function says so of its module's name."""
     from torch._dynamo.symbolic_convert import InstructionTranslatorBase
     from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
 
@@ -382,7 +416,7 @@ def calling_as_eager(gets_eager_answer: Callable[[str], bool]) -> Iterator[None]
     questions += [torch._utils.is_compiling, torch._dynamo.external_utils.is_compiling]
     call = InstructionTranslatorBase.call_function
 
-    def call_as_eager(frame: Any, function: Any, args: Any, kwargs: Any) -> None:
+    def call_as_eager(frame: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
         called = getattr(function, "value", None)
         if any(called is each for each in questions) and gets_eager_answer(frame.f_globals.get("__name__") or ""):
             frame.push(ConstantVariable.create(False))
@@ -426,7 +460,9 @@ def changing_example_arguments(change: Callable[[torch.fx.Node, object], object]
     """`change` sees each argument with which Dynamo works out a node's example. The graph keeps the true ones."""
     run_node = torch._dynamo.utils.run_node
 
-    def run_changed(tracer: Any, node: torch.fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
+    def run_changed(
+        tracer: object, node: torch.fx.Node, args: Sequence[object], kwargs: Mapping[str, object], module: object
+    ) -> object:
         args, kwargs = (
             [change(node, each) for each in args],
             {name: change(node, each) for name, each in kwargs.items()},
@@ -448,6 +484,19 @@ def trace_drew_python_random_numbers() -> bool:
     return bool(InstructionTranslator.current_tx().output.random_calls)
 
 
+def keeping_guards(is_needed: Callable[[str], bool]) -> dict[str, Any] | None:
+    """torch.compile's options for keeping only some guards. `is_needed` is given what each reads, as source code."""
+
+    def kept(guards: Sequence[Any]) -> list[bool]:
+        # That two files have imported the same module needs no test.
+        return [
+            is_needed(each.name) and not (each.guard_type == "DUPLICATE_INPUT" and inspect.ismodule(each.value))
+            for each in guards
+        ]
+
+    return {"guard_filter_fn": kept} if torch.__version__ >= "2.8" else None
+
+
 class Guards:
     """Dynamo's test of whether the one trace of a function serves a call. It takes the arguments by name."""
 
@@ -457,7 +506,7 @@ class Guards:
         self._manager = self._entries()[0].guard_manager
         self._check = self._manager.root.check
 
-    def hold(self, arguments: dict[str, Any]) -> bool:
+    def hold(self, arguments: Mapping[str, object]) -> bool:
         return not self.have_lapsed() and self._check(arguments)
 
     def have_lapsed(self) -> bool:
@@ -465,7 +514,7 @@ class Guards:
         entries = self._entries()
         return not entries or entries[0].guard_manager is not self._manager
 
-    def first_failure(self, arguments: dict[str, Any]) -> str:
+    def first_failure(self, arguments: Mapping[str, object]) -> str:
         """As source code, or in Dynamo's words. Where one test of sizes fails, Dynamo lists them all."""
         tests = [each.partition("#")[0].strip() for each in self._manager.check_verbose(arguments).verbose_code_parts]
         names = {**(self._manager.closure_vars or {}), "L": arguments, "G": self._traced.__globals__}
@@ -477,11 +526,14 @@ class Guards:
 
 
 class TracedCode:
-    """What Dynamo would run for a function: code that gathers the graph's inputs, calls it, and repeats side effects."""
+    """What Dynamo would run for a function: it gathers the graph's inputs, calls it, and repeats side effects."""
 
     def __init__(self, function: types.FunctionType) -> None:
         (entry,) = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
-        self._code, self._globals = entry.code, function.__globals__
+        self._code, self._globals = entry.code, dict(function.__globals__)
+        # Dynamo's helper that reads a size hides itself from Dynamo anew on every call, which takes microseconds.
+        for name in [name for name, each in self._globals.items() if each is torch._dynamo.utils]:
+            self._globals[name] = types.SimpleNamespace(**vars(torch._dynamo.utils) | {"call_size": Tensor.size})
         (self._graph_name,) = (name for name in self._code.co_names if name.startswith("__compiled_fn"))
 
     def calling(self, run_graph: Callable[..., Any]) -> Callable[..., Any]:
@@ -501,7 +553,7 @@ def inductor() -> tuple[Any, Any]:
 copy_each = torch._foreach_copy_  # one launch for several tensors of one dtype
 
 
-def guard_for(tensors: Sequence[Tensor], sizes: Any, strides: Any) -> Callable[..., bool]:
+def guard_for(tensors: Sequence[Tensor], sizes: _Pins, strides: _Pins) -> Callable[..., bool]:
     """A test that later tensors are like these, and that no tracer or transform has begun since.
 
     `sizes` and `strides` have a list for each tensor, with None where any value may come. Dynamo's guard does it all in
@@ -512,7 +564,7 @@ def guard_for(tensors: Sequence[Tensor], sizes: Any, strides: Any) -> Callable[.
     if native and len(set(map(id, tensors))) == len(tensors):
         return native(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
 
-    def state(these: Sequence[Tensor]) -> Any:
+    def state(these: Sequence[Tensor]) -> object:
         if not all(is_plain(t) and not t.is_nested for t in these):
             return None
         pairs = zip([*(t.shape for t in these), *(t.stride() for t in these)], [*sizes, *strides], strict=True)
@@ -524,8 +576,8 @@ def guard_for(tensors: Sequence[Tensor], sizes: Any, strides: Any) -> Callable[.
     return lambda *these: not torch.jit.is_tracing() and state(these) == seen
 
 
-def empty_function(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]:
-    def anywhere(shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+def empty_function(device: torch.device) -> Empty:
+    def anywhere(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     # Inductor's own entry skips the dispatcher and takes a third of the time, but uses the current device.
@@ -556,12 +608,12 @@ def direct_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return, misc]
 
 
-def intercept(overload: Any, function: Callable[..., Any]) -> None:
+def intercept(overload: torch._ops.OpOverload, function: Callable[..., Any]) -> None:
     """Send Python's calls of a new operator to `function`, with the dispatcher's entry as the first argument."""
     if hasattr(overload, "_op"):
         overload._op = functools.partial(function, overload._op)
 
 
-def below_autograd(overload: Any, keys: Any, *arguments: Any) -> Any:
+def below_autograd(overload: torch._ops.OpOverload, keys: torch.DispatchKeySet, *arguments: object) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return overload.redispatch(keys & torch._C._after_autograd_keyset, *arguments)

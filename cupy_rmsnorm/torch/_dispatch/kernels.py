@@ -1,4 +1,4 @@
-"""Prepared calls on plain tensors, with torch's allocator and torch's current stream, and their one cache."""
+"""Running the kernels on plain tensors, with torch's allocator and torch's current stream."""
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -8,17 +8,12 @@ import torch
 from torch import Tensor
 
 from ..._runtime import devices
-from ..._runtime.call import Call, Geometry, Given, Signature
-from ..._spec.operands import OPERANDS, Role
-from ..._spec.problem import Problem
-from . import internals
-from .dense import LOW_ADDRESS, Run, dense_call
-from .formula import Formula
+from ..._runtime.call import Geometry, Given, PreparedCall, Signature
+from . import internals, prepared
+from .dense import LOW_ADDRESS, dense_call
+from .formula import TorchFormula
+from .prepared import Run
 from .request import LABELS, Request
-
-# A key says what is asked for. Its value has a guard and a Run for each set of dtypes, ranks and so on.
-prepared = devices.Cache()
-_MOST_GUARDS = 16
 
 
 def has_kernels(tensor: Tensor) -> bool:
@@ -32,38 +27,13 @@ def compute(request: Request, key: Hashable = None) -> dict[str, Tensor]:
     if not has_kernels(tensors["x"]):
         return _by_formula(request)
     key = key or (options, results, *tensors)
-    run = next((run for guard, run in prepared.get(key, ()) if guard(*tensors.values())), None)
-    run = run or remember(key, request, kernel_call(request))
+    known = prepared.find(key, [*tensors.values()])
+    run = known.run if known else prepared.remember(key, request, kernel_call(request))
     return dict(zip(results, run(*tensors.values()), strict=True))
 
 
-def remember(key: Hashable, request: Request, run: Run, *more: Any) -> Run:
-    """`run` will serve calls under this key whose tensors differ from these only in rows and strides."""
-    problem, sizes, strides = request.problem(), [], []
-    for name, tensor in request.tensors.items():
-        is_pinned = _is_pinned(problem, name)
-        pins = [is_pinned or (name == "x" and axis in problem.axes) for axis in range(tensor.ndim)]
-        sizes.append([size if pin else None for size, pin in zip(tensor.shape, pins, strict=True)])
-        strides.append([stride if is_pinned else None for stride in tensor.stride()])
-    guard = internals.guard_for([*request.tensors.values()], sizes, strides)
-    prepared.keep(key, [(guard, run, *more), *prepared.get(key, ())[: _MOST_GUARDS - 1]])
-    return run
-
-
-def share(key: Hashable, other_key: Hashable, *tensors: Tensor) -> None:
-    """Let the prepared call that serves these tensors under one key serve them under another."""
-    for entry in prepared.get(key, ()):
-        if entry[0](*tensors) and entry not in prepared.get(other_key, ()):
-            prepared.keep(other_key, [entry, *prepared.get(other_key, ())[: _MOST_GUARDS - 1]])
-
-
-def _is_pinned(problem: Problem, name: str) -> bool:
-    """Whether the guard holds its whole geometry."""
-    return OPERANDS[name].role is Role.PARAMETER and len(problem[name].shape) == len(problem.axes)
-
-
 def kernel_call(request: Request) -> Run:
-    """Its caller must have the tensors checked by a guard from `remember`."""
+    """Its caller must have the tensors checked by a guard from `prepared.remember`."""
     (options, tensors, results), problem, device = request, request.problem(), request.tensors["x"].device
     request.check_memory()
     names, fresh = tuple(tensors), tuple(name for name, _ in problem.fresh)
@@ -75,7 +45,7 @@ def kernel_call(request: Request) -> Run:
 
     signature = Signature(options, tuple(Given(name, problem[name].dtype) for name in names), results, LABELS)
     index = device.index if device.type == "cuda" else devices.HOST
-    call = Call(signature, fresh, index, lambda dtype: getattr(torch, dtype), workspace)
+    call = PreparedCall(signature, fresh, index, lambda dtype: getattr(torch, dtype), workspace)
 
     written = [number for number, name in enumerate(names) if name in results]
     returned = picker([*names, *fresh], results)
@@ -98,11 +68,11 @@ def kernel_call(request: Request) -> Run:
                 torch.autograd.graph.increment_version(given[number])
         return returned(operands)
 
-    has_plain_weight = "weight" in problem and _is_pinned(problem, "weight")
+    has_plain_weight = "weight" in problem and prepared.is_pinned(problem, "weight")
     return dense_call(problem, call, empty, stream, run) if has_plain_weight else run
 
 
-def picker(names: Sequence[Any], wanted: Sequence[Any]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+def picker(names: Sequence[str | None], wanted: Sequence[str | None]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     """From a tuple that follows `names` to one that follows `wanted`."""
     places = [names.index(name) for name in wanted]
     return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
@@ -114,6 +84,6 @@ def _by_formula(request: Request) -> dict[str, Tensor]:
     request.check_memory()
     with torch.no_grad():
         inputs = {name: tensor for name, tensor in tensors.items() if name not in results}
-        found = Formula(options, inputs).results(results)
+        found = TorchFormula(options, inputs).results(results)
         # An FP8 result may be held as uint8.
         return {name: targets[name].copy_(found[name].view(targets[name].dtype)) for name in results}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._spec.operands import forward_results
-from ..._spec.options import checked_options
+from ..._spec.options import Options, checked_options
 from .operators import TAGS, dispatch, library
 from .request import Request, present
 
@@ -37,7 +37,7 @@ library.define(
 )
 
 
-def _options(dims: int, *settings: Any, **more: Any) -> Any:
+def _options(dims: int, *settings: object, **more: object) -> Options:
     given = dict(zip(_OPTIONS, settings, strict=False)) | more
     return checked_options(axis=tuple(range(-dims, 0)), **{name: v for name, v in given.items() if v is not None})
 

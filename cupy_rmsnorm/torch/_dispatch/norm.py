@@ -4,7 +4,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -12,28 +12,30 @@ from torch.compiler import is_dynamo_compiling
 from ..._spec.options import DTYPE_OPTIONS, checked_options, integers
 from .internals import constant_under_dynamo
 
+_T = TypeVar("_T")
 
-class Norm(NamedTuple):
-    shape: tuple[Any, ...]  # normalized_shape
+
+class NormSettings(NamedTuple):
+    shape: tuple[int, ...]  # normalized_shape
     options: str  # Options.text
     axis: int | None = None  # where the shape starts, if it is not x's last sizes
 
 
-def norm_maker(*names: str) -> Callable[..., Norm]:
+def norm_maker(*names: str) -> Callable[..., NormSettings]:
     """A function of normalized_shape and the options with these names. A repeated call costs one lookup."""
 
     # The shape comes unpacked, so that the cache tells (8,) from (8.0,) as it tells 1.0 from True.
     @functools.lru_cache(maxsize=1024, typed=True)
-    def known(*values: Any) -> Norm:
+    def known(*values: object) -> NormSettings:
         if not all(isinstance(size, numbers.Integral) for size in values[len(names) :]):
             raise TypeError
         return _checked_norm(values[len(names) :], dict(zip(names, values, strict=False)))
 
-    def make(shape: Any, *values: Any) -> Norm:
+    def make(shape: Any, *values: Any) -> NormSettings:
         if is_dynamo_compiling():
             sizes = (shape,) if isinstance(shape, (int, torch.SymInt)) else tuple(shape)
             constants = {name: specialised(values[number]) for number, name in enumerate(names)}
-            return Norm(sizes, _options_text(len(sizes), **constants), constants.get("axis"))
+            return NormSettings(sizes, _options_text(len(sizes), **constants), constants.get("axis"))
         try:
             return known(*values, *shape) if isinstance(shape, (tuple, list)) else known(*values, shape)
         except TypeError:  # an unhashable or traced value, or a refusal that this raises again
@@ -43,31 +45,32 @@ def norm_maker(*names: str) -> Callable[..., Norm]:
     return make
 
 
-def _checked_norm(shape: Any, options: dict[str, Any]) -> Norm:
+def _checked_norm(shape: Any, options: dict[str, Any]) -> NormSettings:
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     if not any(isinstance(size, (torch.SymInt, torch.fx.Proxy)) or _is_traced(size) for size in sizes):
         sizes = integers("normalized_shape", shape)
-    return Norm(sizes, _options_text(len(sizes), **options), options.get("axis"))
+    return NormSettings(sizes, _options_text(len(sizes), **options), options.get("axis"))
 
 
-def _is_traced(size: Any) -> bool:
+def _is_traced(size: object) -> bool:
     return isinstance(size, torch.Tensor) and torch.jit.is_tracing()
 
 
-def specialised(value: Any) -> Any:
+def specialised(value: _T) -> _T:
     """Dynamo may hold a number as a symbol. Taking it apart makes it a constant, with a guard."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         return value
     constant = math.ldexp(*math.frexp(value))
-    return int(constant) if isinstance(value, int) else constant
+    return int(constant) if isinstance(value, int) else constant  # type: ignore[return-value]
 
 
 @constant_under_dynamo
-def _options_text(dims: int, eps: Any = None, axis: Any = None, **options: Any) -> str:
+def _options_text(dims: int, eps: object = None, axis: object = None, **options: object) -> str:
     for name in DTYPE_OPTIONS:
         if not isinstance(options.get(name), (torch.dtype, type(None))):
             raise TypeError(f"{name} is {options[name]!r}; it must be a torch.dtype")
-    options |= {} if eps is None else {"eps": eps}
+    if eps is not None:
+        options["eps"] = eps
     if axis is not None and (isinstance(axis, bool) or not isinstance(axis, numbers.Integral)):
         raise TypeError(f"axis is {axis!r}; it must be an int: where normalized_shape starts")
     start = -dims if axis is None else int(axis)

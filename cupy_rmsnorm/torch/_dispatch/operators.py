@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from . import kernels
-from .formula import Formula
-from .internals import PLAIN_TYPES, guards_suffice, intercept, is_plain, is_watched
-from .kernels import prepared
+from . import kernels, prepared
+from .formula import TorchFormula
+from .internals import guards_suffice, intercept, is_plain, is_watched
 from .request import Request, signature_of
 
 library = torch.library.Library("cupy_rmsnorm", "DEF")
@@ -42,7 +41,7 @@ def compute_or_show(request: Request) -> dict[str, Tensor]:
 
 def decomposition(tensors: Sequence[Tensor], signature: str, options: str) -> list[Tensor]:
     request = Request.of_operator(tensors, signature, options)
-    return [*Formula(request.options, request.tensors).results(request.results).values()]
+    return [*TorchFormula(request.options, request.tensors).results(request.results).values()]
 
 
 def _run(tensors: Sequence[Tensor], signature: str, options: str) -> list[Tensor]:
@@ -66,13 +65,11 @@ def _past_the_dispatcher(dispatcher: Callable[..., Any], *arguments: Any, **keyw
     if keywords or len(arguments) != 3 or not guards_suffice():
         return dispatcher(*arguments, **keywords)
     tensors, signature, options = arguments
-    for tensor in tensors:
-        if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
-            return dispatcher(*arguments)
-    for guard, known in prepared.get(key := (signature, options, is_grad_enabled()), ()):
-        if guard(*tensors):
-            return [*known(*tensors)]
-    if is_watched() or not all(map(is_plain, tensors)) or (key[2] and any(t.requires_grad for t in tensors)):
+    key = signature, options, is_grad_enabled()
+    if known := prepared.find(key, tensors):
+        return [*known.run(*tensors)]
+    is_direct = not is_watched() and all(is_plain(each) and not each.is_nested for each in tensors)
+    if not is_direct or (is_grad_enabled() and any(each.requires_grad for each in tensors)):
         return dispatcher(*arguments)
     return [*kernels.compute(Request.of_operator(*arguments), key).values()]
 

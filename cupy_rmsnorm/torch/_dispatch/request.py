@@ -1,7 +1,7 @@
 """A torch call by names: its options, its tensors and the results that it asks for."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Request(NamedTuple):
 
     @classmethod
     def of_operator(
-        cls, tensors: Sequence[Tensor], signature: str, options: str, into: Sequence[Any] = ()
+        cls, tensors: Sequence[Tensor], signature: str, options: str, into: Sequence[Tensor] = ()
     ) -> "Request":
         given, _, results = (part.split() for part in signature.partition("->"))
         if len(given) != len(tensors) or "x" not in given or not results or {*given, *results} - OPERANDS.keys():
@@ -69,7 +69,7 @@ class Request(NamedTuple):
             check([tensor.data_ptr() for _, tensor in held])
 
 
-def signature_of(given: Any, results: Any) -> str:
+def signature_of(given: Iterable[str], results: Iterable[str]) -> str:
     """As the operators take it: "x weight -> y"."""
     return " ".join([*given, "->", *results])
 

@@ -1,6 +1,6 @@
 """The one private forward: it sends a call to a prepared launch, to the operators or to the formula."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -9,13 +9,12 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._spec.operands import forward_results
 from ..._spec.options import from_text
-from . import autograd, internals, kernels, operators
+from . import autograd, internals, kernels, operators, prepared
 from .eager import recorded_call
 from .exporting import may_be_exporting
-from .formula import Formula
+from .formula import TorchFormula
 from .internals import PLAIN_TYPES, guards_suffice
-from .kernels import prepared
-from .norm import Norm
+from .norm import NormSettings
 from .request import Request, label, signature_of
 
 
@@ -24,30 +23,31 @@ def _results(options: str, *given: str) -> str:
     return " ".join(forward_results(from_text(options), given))
 
 
-def normalize(norm: Norm, x: Any, weight: Any = None, bias: Any = None, **others: Any) -> Sequence[Tensor]:
+def normalize(
+    norm: NormSettings, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, **others: Tensor | None
+) -> Sequence[Tensor]:
     """y, the total, the unquantised y and the scales, as far as the call has them. An absent operand is None."""
     if bias is None and not others and guards_suffice() and type(x) is Tensor and type(weight) in PLAIN_TYPES:
-        if x.is_nested or weight.is_nested:
-            return _route(norm, {"x": x, "weight": weight}, None)
-        for guard, run in prepared.get(key := (norm, is_grad_enabled()), ()):
-            if guard(x, weight):
-                return run(x, weight)  # type: ignore[no-any-return]
-        return _route(norm, {"x": x, "weight": weight}, key)
+        # This is prepared.find, written out. Calling it costs the commonest call 0.5 of its 11 microseconds.
+        key = norm, is_grad_enabled()
+        if not (x.is_nested or weight.is_nested):  # type: ignore[union-attr]
+            for guard, run in prepared.entries.get(key, ()):
+                if guard(x, weight):
+                    return run(x, weight)  # type: ignore[no-any-return]
+        return _route(norm, {"x": x, "weight": weight}, key)  # type: ignore[dict-item]
 
-    tensors, is_guarded = {}, guards_suffice()
-    for name, tensor in (("x", x), ("weight", weight), ("bias", bias), *others.items()):
-        if tensor is not None or name == "x":
+    tensors = {"x": x}
+    for name, tensor in (("weight", weight), ("bias", bias), *others.items()):
+        if tensor is not None:
             tensors[name] = tensor
-            is_guarded = is_guarded and isinstance(tensor, Tensor) and not tensor.is_nested
-    if not is_guarded:
+    if not guards_suffice():
         return _route(norm, tensors, None)
-    for guard, run in prepared.get(longer_key := (norm, is_grad_enabled(), *tensors), ()):
-        if guard(*tensors.values()):
-            return run(*tensors.values())  # type: ignore[no-any-return]
-    return _route(norm, tensors, longer_key)
+    longer_key, given = (norm, is_grad_enabled(), *tensors), [*tensors.values()]
+    known = prepared.find(longer_key, given)
+    return known.run(*given) if known else _route(norm, tensors, longer_key)
 
 
-def _route(norm: Norm, tensors: dict[str, Any], key: Any) -> Sequence[Tensor]:
+def _route(norm: NormSettings, tensors: dict[str, Tensor], key: Hashable) -> Sequence[Tensor]:
     """With a key, a call that the kernels can serve directly is prepared and remembered under it."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, (Tensor, torch.fx.Proxy)):
@@ -70,10 +70,10 @@ def _route(norm: Norm, tensors: dict[str, Any], key: Any) -> Sequence[Tensor]:
 
     autograd.refuse_tables_gradients(tensors)
     request = Request(from_text(norm.options), tensors, results)
-    is_direct = key and not internals.is_watched() and all(map(internals.is_plain, tensors.values()))
+    is_direct = key is not None and not internals.is_watched() and all(map(internals.is_plain, tensors.values()))
     if is_direct and kernels.has_kernels(x):
         run = recorded_call(request) if autograd.needs_derivative(tensors) else kernels.kernel_call(request)
-        return kernels.remember(key, request, run)(*tensors.values())
+        return prepared.remember(key, request, run)(*tensors.values())
     if is_direct and written:
         return [*kernels.compute(request).values()]
     if written and not (torch.jit.is_tracing() or torch.compiler.is_compiling()):
@@ -86,13 +86,13 @@ def _route(norm: Norm, tensors: dict[str, Any], key: Any) -> Sequence[Tensor]:
 def _functional(request: Request, is_direct: bool) -> dict[str, Tensor]:
     options, tensors, results = request
     if torch.onnx.is_in_onnx_export():
-        return Formula(options, tensors, portable=True).results(results)
+        return TorchFormula(options, tensors, portable=True).results(results)
     if internals.transforms_are_active() and not torch.compiler.is_compiling():
         return autograd.transformed(request)
     if is_direct and not (options.fp8 or options.memory_efficient):
         request.problem()
         request.check_memory()
-        found = Formula(options, tensors).results(results)
+        found = TorchFormula(options, tensors).results(results)
         return found | {"y": autograd.DenseGradient.apply(found["y"])} if found["y"].requires_grad else found
     return operators.dispatch(request)
 
@@ -125,7 +125,9 @@ def _copied(found: dict[str, Tensor], tensors: dict[str, Tensor]) -> list[Tensor
     return [targets[name].copy_(result) if name in targets else result for name, result in found.items()]
 
 
-def _nested(norm: Norm, x: Any, weight: Any = None, bias: Any = None, **others: Any) -> Sequence[Tensor]:
+def _nested(
+    norm: NormSettings, x: Any, weight: Tensor | None = None, bias: Tensor | None = None, **others: Tensor
+) -> Sequence[Tensor]:
     if (
         others
         or norm.axis is not None

@@ -10,7 +10,7 @@ from .operators import dispatch, library, run
 from .request import Request, label
 
 
-def _rule(_: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> list[Any]:
+def _rule(_: object, operator: object, types: object, arguments: Any, keywords: object) -> list[torch.Tensor]:
     request = Request.of_operator(*arguments)
     problem = request.problem()
     spread: dict[str, Any] = {name: t for name, t in request.tensors.items() if isinstance(t, DTensor)}
@@ -29,14 +29,14 @@ def _rule(_: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> l
         for placements in zip(*streamed, strict=True)
     ]
 
-    def placement(name: str, row_axis: int | None) -> Any:
+    def placement(name: str, row_axis: int | None) -> "Placement":
         if row_axis is None:
             return Replicate()
         if row_axis in (axes := problem.row_axes_of(name)):
             return Shard(axes.index(row_axis))
         return Partial() if is_column_sum(name) else Replicate()
 
-    def placements(name: str) -> list[Any]:
+    def placements(name: str) -> list["Placement"]:
         return [placement(name, axis) for axis in row_axes]
 
     with torch.no_grad():
@@ -52,6 +52,6 @@ def _rule(_: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> l
 
 
 if torch.distributed.is_available():
-    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
     torch.library.register_torch_dispatch(run, DTensor, _rule, lib=library)

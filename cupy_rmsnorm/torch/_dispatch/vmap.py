@@ -12,7 +12,9 @@ from .operators import dispatch, library, run
 from .request import Request
 
 
-def _rule(info: Any, in_dims: Any, given: Sequence[Tensor], signature: str, options: str) -> tuple[Any, Any]:
+def _rule(
+    info: Any, in_dims: Sequence[Sequence[int | None]], given: Sequence[Tensor], signature: str, options: str
+) -> tuple[list[Tensor], list[int]]:
     request = Request.of_operator(given, signature, options)
     batch_dims = {name: dim for name, dim in zip(request.tensors, in_dims[0], strict=True) if dim is not None}
 
@@ -20,7 +22,7 @@ def _rule(info: Any, in_dims: Any, given: Sequence[Tensor], signature: str, opti
         tensor, dim = request.tensors[name], batch_dims.get(name)
         return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
-    ranks = {name: tensor.ndim - (name in batch_dims) for name, tensor in request.tensors.items()}
+    ranks = {name: tensor.ndim - 1 if name in batch_dims else tensor.ndim for name, tensor in request.tensors.items()}
     shifted, indices = batched_call(request.options, ranks, batch_dims, request.results)
     tensors = {**request.tensors, **{name: batched(name)[index] for name, index in indices.items()}}
     found = dispatch(Request(shifted, tensors, request.results))

@@ -1,5 +1,6 @@
 """What LayerNormLinear and LayerNormMLP share: a call's checks, and its way to the function or to the operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from . import _operator
 from ._context import Context, state
 from ._delayed import Amaxes
 from ._delivery import Delivery
-from ._function import Block, BlockFunction, joined, without_autocast
+from ._function import BlockCall, BlockFunction, joined, without_autocast
+from ._gemm import Group
 from ._parallel import Parallel
 from ._parameters import WithParameters
 from ._precision import precision_for
@@ -32,7 +34,7 @@ class Base(WithParameters):
     activation: str | None = None
     activation_params: dict[str, float] | None = None
     checkpoint = ub_overlap_ag = ub_overlap_rs = ub_overlap_rs_dgrad = False
-    fsdp_group: Any = None
+    fsdp_group: "Group | None" = None
     eps: float
     normalization: str
     return_bias: bool
@@ -43,13 +45,13 @@ class Base(WithParameters):
     def _fp8_sizes(self) -> dict[str, int]:
         raise NotImplementedError
 
-    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+    def set_tensor_parallel_group(self, tp_group: "Group | None") -> None:
         """Gives the group after the block was built with only a `tp_size`."""
         if tp_group is not None and (size := dist.get_world_size(tp_group)) != self.tp_size:
             raise ValueError(f"tp_group has {size} ranks; the weights were split for a tp_size of {self.tp_size}")
         self.tp_group = tp_group
 
-    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Any) -> None:
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
         """`hook` runs after each backward_dw(). Megatron puts here what skip_backward_post_hook made it skip."""
         self._wgrad_hooks.append(hook)
 
@@ -76,8 +78,12 @@ class Base(WithParameters):
             bias = output.new_empty(0)
         elif not self.return_bias:
             output = output + bias
-        results = (output, *[bias] * self.return_bias, *[normalised] * self.return_layernorm_output)
-        return results if len(results) > 1 else output
+        results: list[Tensor | None] = [output]
+        if self.return_bias:
+            results.append(bias)
+        if self.return_layernorm_output:
+            results.append(normalised)
+        return tuple(results) if len(results) > 1 else output
 
     def _fits_the_operator(self) -> bool:
         """The operator keeps no state and has no collectives. Otherwise Dynamo breaks its graph here."""
@@ -86,7 +92,7 @@ class Base(WithParameters):
         has_state = self.fuse_wgrad_accumulation or self.delay_wgrad_compute or is_delayed
         return not (has_state or self._stores_fp8 or self._is_parallel or self.fsdp_group is not None)
 
-    def _by_operator(self, inp: Tensor) -> tuple[Tensor, Any, Any]:
+    def _by_operator(self, inp: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         parameters = self._present()
         dtype = self._checked_dtype(inp, parameters)
         tensors = joined(["inp", *[role for role, _, _ in parameters]], [inp, *[each for _, _, each in parameters]])
@@ -119,7 +125,7 @@ class Base(WithParameters):
             if tensor.device != inp.device:
                 raise ValueError(f"{name} is on {tensor.device}, but inp is on {inp.device}")
         width = self.layer_norm_weight.shape[0]
-        if inp.ndim < 1 + self.sequence_parallel or inp.shape[-1] != width:
+        if inp.ndim < (2 if self.sequence_parallel else 1) or inp.shape[-1] != width:
             raise ValueError(f"inp has shape {tuple(inp.shape)}; it must be (..., {width})")
         if torch.is_autocast_enabled(inp.device.type):
             return torch.get_autocast_dtype(inp.device.type)
@@ -137,7 +143,13 @@ class Base(WithParameters):
         overlaps = (bool(getattr(self, name)) and self.sequence_parallel for name in _OVERLAPS)
         return Parallel(self.tp_group, self.tp_size, self.sequence_parallel, *overlaps)
 
-    def _block(self, inp: Tensor, dtype: torch.dtype, parameters: Any, is_first_microbatch: bool | None) -> Block:
+    def _block(
+        self,
+        inp: Tensor,
+        dtype: torch.dtype,
+        parameters: list[tuple[str, str, Tensor]],
+        is_first_microbatch: bool | None,
+    ) -> BlockCall:
         parallel, sizes = self._parallel(), self._fp8_sizes()
         trained = [name for role, name, each in parameters if role in self._WEIGHTS and each.requires_grad]
         if trained and torch.is_grad_enabled():
@@ -171,7 +183,7 @@ class Base(WithParameters):
         precision.kept = None if is_first_microbatch is None else self._fp8_weights
         precision.stored_scales = self._stored_scales()
         norm = {"eps": self.eps, "weight_offset": float(self.zero_centered_gamma), "out_dtype": dtype}
-        return Block(
+        return BlockCall(
             checked_options(**norm, centered=self.normalization == "LayerNorm"),
             Activation.named(self.activation, self.activation_params) if self.activation else None,
             precision,
@@ -188,8 +200,9 @@ class Base(WithParameters):
     def _next_scales(self, context: Context, parallel: Parallel, device: torch.device) -> Tensor | None:
         if not isinstance(recipe := context.recipe, DelayedScaling):
             return None
-        groups = [context.group or dist.group.WORLD] if recipe.reduce_amax and dist.is_initialized() else []
+        groups: list[Any] = [context.group or dist.group.WORLD] if recipe.reduce_amax and dist.is_initialized() else []
         # Ranks that gather each other's FP8 rows need the same scales.
-        groups += [parallel.group] * (parallel.splits_sequence and parallel.group not in groups)
+        if parallel.splits_sequence and parallel.group not in groups:
+            groups.append(parallel.group)
         self._amaxes = Amaxes.fitted(self._amaxes, recipe.amax_history_len, device)
         return self._amaxes.advance(recipe, groups)

@@ -11,13 +11,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._dispatch import internals
+from ._gemm import Group
 from ._recipes import Recipe, Scaling, checked_recipe, refuse
 
 
 class Context(NamedTuple):
     scaling: str | None = None  # Scaling as text, which Dynamo can guard on. None without FP8
     recipe: Recipe | None = None
-    group: Any = None
+    group: "Group | None" = None
     entry: object = None  # tells one `with` from the next
     since: int = 0  # autograd's next node, when this came into force
     entered_in: int | None = None  # the backward pass that was running then
@@ -43,7 +44,7 @@ class autocast(contextlib.ContextDecorator):
 
     def __init__(
         self, enabled: bool = True, calibrating: bool = False, recipe: Recipe | None = None,
-        amax_reduction_group: Any = None, _graph: bool = False,
+        amax_reduction_group: "Group | None" = None, _graph: bool = False,
     ) -> None:  # fmt: skip
         refuse(calibrating=calibrating)
         self.recipe, self.group = checked_recipe("recipe", recipe) if enabled else None, amax_reduction_group
@@ -57,7 +58,7 @@ class autocast(contextlib.ContextDecorator):
 
 
 @internals.constant_under_dynamo
-def _text(*scaling: Any) -> str:
+def _text(*scaling: object) -> str:
     return repr(scaling)
 
 
@@ -76,7 +77,7 @@ class _Entered:
 
 
 def fp8_autocast(
-    enabled: bool = True, calibrating: bool = False, fp8_recipe: Recipe | None = None, fp8_group: Any = None,
+    enabled: bool = True, calibrating: bool = False, fp8_recipe: Recipe | None = None, fp8_group: "Group | None" = None,
     _graph: bool = False,
 ) -> autocast:  # fmt: skip
     """`te.autocast` by its older name. The blocks' GEMMs run in FP8 in here, with current scaling by default."""
@@ -97,7 +98,7 @@ def fp8_model_init(
         state.stores_fp8 = outer
 
 
-class Step(NamedTuple):
+class Fp8Step(NamedTuple):
     context: Context
     scales: Any = None  # delayed scaling's; or for the operator, the set of scalings that it ran with
 
@@ -106,22 +107,23 @@ class Fp8History:
     """The contexts that one block has run in. A recomputation must repeat the forward that it stands for."""
 
     def __init__(self) -> None:
-        self._steps: collections.deque[Step] = collections.deque(maxlen=256)
+        self._steps: collections.deque[Fp8Step] = collections.deque(maxlen=256)
 
-    def step(self, advance: Callable[[Context], Any]) -> tuple[Step, bool]:
+    def step(self, advance: Callable[[Context], object]) -> tuple[Fp8Step, bool]:
         """This call's, and whether it is a recomputation. `advance` gives the scales for a context that is new."""
         context, running, steps = state.context, internals.backward_pass(), self._steps
         if running is None or not steps:
             if not steps or steps[-1].context.entry is not context.entry:
-                steps.append(Step(context, advance(context)))
+                steps.append(Fp8Step(context, advance(context)))
             return steps[-1], False
         node, is_reentrant = internals.running_node()
         found = next((each for each in reversed(steps) if each.context.since <= node), steps[0])
         if context.entered_in == running:  # the checkpointed code has entered it again
             # A reentrant checkpoint's node is made before its forward runs, and any other's nodes during it.
             later = [each for each in steps if each.context.since > node and each.context.is_in_function]
-            alike = [each for each in later * is_reentrant + [found] if each.context.scaling == context.scaling]
-            found = alike[0] if alike else Step(context, advance(context))
+            candidates = [*later, found] if is_reentrant else [found]
+            alike = [each for each in candidates if each.context.scaling == context.scaling]
+            found = alike[0] if alike else Fp8Step(context, advance(context))
         return found, True
 
 

@@ -1,11 +1,10 @@
 """Delayed scaling's state for one block."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ._gemm import Group
 from ._recipes import DelayedScaling
 
 # The matrices that get a scale, with the gradients last.
@@ -40,7 +39,7 @@ class Amaxes:
             self.history[0, SLOTS.index(slot)].clamp_(min=largest.amax())
 
     @torch.no_grad()
-    def advance(self, recipe: DelayedScaling, groups: list[Any]) -> Tensor:
+    def advance(self, recipe: DelayedScaling, groups: list[Group]) -> Tensor:
         """Ends a step, and returns the next one's scales: FP8 values times these are the true ones."""
         for group in groups:
             dist.all_reduce(self.history[0], dist.ReduceOp.MAX, group)

@@ -16,7 +16,7 @@ class Delivery:
     """For one forward call. `parameters` has each one's role and name, and then itself: Megatron's marks are on it."""
 
     def __init__(
-        self, parameters: Sequence[tuple[str, str, Any]] = (), fuses: bool = False, overwrites: bool = False,
+        self, parameters: Sequence[tuple[str, str, Tensor]] = (), fuses: bool = False, overwrites: bool = False,
         queue: list[Deferred] | None = None,
     ) -> None:  # fmt: skip
         self.parameters = [each for each in parameters if each[0].startswith("fc")]
@@ -27,7 +27,7 @@ class Delivery:
                     f"{name} is computed, as by a parametrization, so delay_wgrad_compute cannot deliver its gradient"
                 )
 
-    def _pieces(self, role: str) -> list[Any]:
+    def _pieces(self, role: str) -> list[Tensor]:
         return [parameter for own, _, parameter in self.parameters if own == role]
 
     def begin(self) -> None:
@@ -58,10 +58,10 @@ class Delivery:
         if not (self.fuses and hasattr(weight, "grad_added_to_main_grad")):
             return None
         # Megatron's hooks run only if autograd gets a gradient. They add it only with zero_out_wgrad.
-        weight.grad_added_to_main_grad = True
+        vars(weight)["grad_added_to_main_grad"] = True
         return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
 
-    def _add(self, pieces: list[Any], gemm: Gemm | Fp8Gemm) -> None:
+    def _add(self, pieces: list[Tensor], gemm: Gemm | Fp8Gemm) -> None:
         weight = pieces[0]
         if self.fuses:
             gemm.add_into(_main_grad(weight), self.overwrites or getattr(weight, "overwrite_main_grad", False))
@@ -73,7 +73,7 @@ class Delivery:
             gemm.add_into(weight.grad, overwrite=False)
 
 
-def _main_grad(weight: Any) -> Any:
+def _main_grad(weight: Tensor) -> Any:
     """Megatron's FSDP makes it on demand."""
     return weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
 

@@ -16,31 +16,34 @@ from .._dispatch.internals import is_plain, view_that_is_no_view
 from .._dispatch.operators import compute_or_show
 from .._dispatch.request import Request
 from ._delivery import Delivery
+from ._gemm import Group
 from ._parallel import Parallel, Shards
-from ._precision import COLUMNS, ROWS, Precision
+from ._precision import BOTH, COLUMNS, ROWS, Precision
+from ._quantize import Fp8
 
 _NORM = {"x": "inp", "weight": "layer_norm_weight", "bias": "layer_norm_bias"}
 Named = Mapping[str, Tensor]  # "inp", the norm's parameters, and "fc1_weight" to "fc2_bias", as far as there are any
+Gradients = dict[str, Tensor | None]  # by the same names. None where autograd is to get none
 
 
-class Block(NamedTuple):
+class BlockCall(NamedTuple):
     norm: Options
     activation: Activation | None  # None where the block ends with fc1
-    precision: Precision
+    precision: Precision[Any]
     returns_normalised: bool
     adds_bias: bool  # the last layer's
     keeps_hidden: bool
     delivery: Delivery = Delivery()
     parallel: Parallel = Parallel()
     returns_gathered: bool = False
-    fsdp_group: Any = None
+    fsdp_group: "Group | None" = None
 
     @property
     def last_bias(self) -> str:
         return "fc2_bias" if self.activation else "fc1_bias"
 
 
-def forward(block: Block, tensors: Named) -> tuple[Tensor, Tensor | None, Tensor]:
+def forward(block: BlockCall, tensors: Named) -> tuple[Tensor, Tensor | None, Tensor]:
     """The output, the norm's if it is returned, and fc1's."""
     precision, parallel, norm, shape = block.precision, block.parallel, _norm_tensors(tensors), tensors["inp"].shape
     gathered_rows = (shape[0] * parallel.size, *shape[1:-1]) if parallel.splits_sequence else shape[:-1]
@@ -61,7 +64,9 @@ def forward(block: Block, tensors: Named) -> tuple[Tensor, Tensor | None, Tensor
     return _shaped(parallel.summed(gemm, parallel.overlaps_scatter).wait(), shape[:-1]), normalised, hidden
 
 
-def _first_layer(block: Block, tensors: Named, norm: Named, normalised: Tensor | None = None) -> tuple[Any, Tensor]:
+def _first_layer(
+    block: BlockCall, tensors: Named, norm: Named, normalised: Tensor | None = None
+) -> tuple[Tensor | Fp8, Tensor]:
     """Its input for every rank's tokens, and its output."""
     precision, bias = block.precision, tensors.get("fc1_bias") if block.activation or block.adds_bias else None
     inputs = precision.normalised(block.norm, norm, normalised, block.parallel)
@@ -72,18 +77,21 @@ def _first_layer(block: Block, tensors: Named, norm: Named, normalised: Tensor |
     return precision.with_everyones(inputs, everyone, ROWS), hidden
 
 
-def backward(block: Block, tensors: Named, needs: Collection[str], doutput: Tensor, dreturned: Any) -> dict[str, Any]:
+def backward(
+    block: BlockCall, tensors: Named, needs: Collection[str], doutput: Tensor, dreturned: Any
+) -> dict[str, Any]:
     """The gradients that autograd is to get. `tensors` also has "hidden", if that was kept."""
     precision, parallel, delivery, norm = block.precision, block.parallel, block.delivery, _norm_tensors(tensors)
-    doutput, found = _matrix(doutput), dict[str, Any]()
+    doutput, found = _matrix(doutput), Gradients()
     again = compute_or_show(Request(block.norm, norm, forward_results(block.norm, norm, statistics=True)))
     normalised, needs_fc1 = again.pop("y"), "fc1_weight" in needs
     inputs = parallel.gather(normalised) if needs_fc1 else None  # overlaps the GEMMs of the inputs' gradients
-    dhidden = summands = doutput
+    dhidden: Tensor | Fp8 = doutput
+    summands = doutput
     if block.activation:
-        dhidden, summands = _through_second_layer(block, tensors, needs, doutput, found)
+        dhidden, summands = _through_second_layer(block, block.activation, tensors, needs, doutput, found)
 
-    dfc1 = precision.operand("fc1_gradient", dhidden, (True, needs_fc1))
+    dfc1 = precision.operand("fc1_gradient", dhidden, BOTH if needs_fc1 else ROWS)
     gemm = precision.input_gradient(dfc1, precision.weight("fc1_weight", tensors["fc1_weight"], COLUMNS))
     dgathered, dlocal = (dreturned, None) if block.returns_gathered else (None, dreturned)
     dnormalised = parallel.summed(gemm, parallel.overlaps_gradient_scatter, dgathered)  # overlaps fc1's own gradients
@@ -97,19 +105,21 @@ def backward(block: Block, tensors: Named, needs: Collection[str], doutput: Tens
     if wanted := {f"d{name}": own for name, own in _NORM.items() if own in needs}:
         gradients = compute_or_show(Request(block.norm, {"dy": dy, **norm, **again}, tuple(wanted)))
         found |= {own: gradients[name] for name, own in wanted.items()}
-    if "inp" in found:
-        found["inp"] = found["inp"].reshape(tensors["inp"].shape)
+    if (dinp := found.get("inp")) is not None:
+        found["inp"] = dinp.reshape(tensors["inp"].shape)
     return found
 
 
-def _through_second_layer(block: Any, tensors: Named, needs: Collection[str], doutput: Tensor, found: Any) -> Any:
+def _through_second_layer(
+    block: BlockCall, activation: Activation, tensors: Named, needs: Collection[str], doutput: Tensor, found: Gradients
+) -> tuple[Tensor | Fp8, Tensor]:
     """The gradient of fc1's output, and rows whose sum is its bias's. fc2's own go into `found`."""
-    precision, parallel, forms = block.precision, block.parallel, (True, "fc2_weight" in needs)
+    precision, parallel, forms = block.precision, block.parallel, BOTH if "fc2_weight" in needs else ROWS
     hidden = tensors["hidden"] if "hidden" in tensors else _first_layer(block, tensors, _norm_tensors(tensors))[1]
     dfc2 = precision.gathered("fc2_gradient", doutput, forms, parallel)
     gemm = precision.input_gradient(dfc2, precision.weight("fc2_weight", tensors["fc2_weight"], COLUMNS))
     everyone, dactivated = gemm.after_gather(parallel.group) if parallel.overlaps_gather else (None, gemm.run())
-    activated, dhidden, summands = precision.through(block.activation, hidden, dactivated, needs)
+    activated, dhidden, summands = precision.through(activation, hidden, dactivated, needs)
     del dactivated, hidden
     if "fc2_bias" in needs and block.adds_bias:
         found["fc2_bias"] = block.delivery.deliver_bias("fc2_bias", doutput.sum(0))
@@ -124,11 +134,11 @@ class BlockFunction(torch.autograd.Function):
     """Several tensors may have one name: they are the pieces of a parameter, joined along its first axis."""
 
     @staticmethod
-    def forward(ctx: Any, block: Block, names: Sequence[str], *given: Tensor) -> tuple[Any, ...]:
+    def forward(ctx: Any, block: BlockCall, names: Sequence[str], *given: Tensor) -> tuple[Tensor | None, ...]:
         tensors = joined(names, given)
         output, normalised, hidden = forward(block, tensors)
         block.precision.end_forward()
-        kept = [given[0], *[hidden] * block.keeps_hidden]
+        kept = [given[0], hidden] if block.keeps_hidden else [given[0]]
         # Ranks that split fc1 between them have different outputs of it.
         groups = [block.fsdp_group, None if block.fsdp_group is block.parallel.group else block.fsdp_group]
         ctx.shards = [Shards(each, group) for each, group in zip(kept, groups, strict=False)]
@@ -140,7 +150,9 @@ class BlockFunction(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, doutput: Any, dnormalised: Any, dbias: Any) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, doutput: Tensor | None, dnormalised: Tensor | None, dbias: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("the block has no second derivative; call backward without create_graph")
         block, names, saved = ctx.block, ctx.names, ctx.saved_tensors
@@ -153,16 +165,15 @@ class BlockFunction(torch.autograd.Function):
         needs = {name for name, need in zip(names, wanted, strict=True) if need}
         block.delivery.begin()
         doutput = saved[0].new_zeros(ctx.output[0], dtype=ctx.output[1]) if doutput is None else dense(doutput)
+        dnormalised = None if dnormalised is None else dense(dnormalised)
         with without_autocast(doutput):
-            found = backward(
-                block, joined(saved_names, [*activations, *parameters]), needs, doutput, dense(dnormalised)
-            )
+            found = backward(block, joined(saved_names, [*activations, *parameters]), needs, doutput, dnormalised)
         if dbias is not None and block.last_bias in needs:
             found[block.last_bias] = block.delivery.deliver_bias(block.last_bias, dbias)
         return None, None, *_pieces(found, names, [activations[0], *parameters])
 
 
-def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[Any]:
+def without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
     kind = like.device.type
     return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
 
@@ -174,12 +185,12 @@ def joined(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]
     return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in pieces.items()}
 
 
-def _pieces(gradients: Mapping[str, Any], names: Sequence[str], likes: Sequence[Tensor]) -> list[Any]:
+def _pieces(gradients: Gradients, names: Sequence[str], likes: Sequence[Tensor]) -> list[Tensor | None]:
     pieces, starts = [], dict.fromkeys(names, 0)
     for name, like in zip(names, likes, strict=True):
-        gradient, start, starts[name] = gradients.get(name), starts[name], starts[name] + like.shape[0]
-        is_whole = gradient is None or names.count(name) == 1
-        pieces.append(gradient if is_whole else gradient[start : starts[name]])  # type: ignore[index]
+        gradient, start = gradients.get(name), starts[name]
+        starts[name] += like.shape[0]
+        pieces.append(gradient if gradient is None or names.count(name) == 1 else gradient[start : starts[name]])
     return pieces
 
 

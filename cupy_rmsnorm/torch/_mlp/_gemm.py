@@ -1,12 +1,17 @@
 """One of the block's matrix products, which may run alone, into a gradient, or overlapped with a collective."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._dispatch.internals import scaled_mm, symmetric_operator
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Group: TypeAlias = "ProcessGroup"  # which a build of torch may lack
 
 
 def _has_wide_output(dtype: torch.dtype, device: torch.device) -> bool:
@@ -16,6 +21,13 @@ def _has_wide_output(dtype: torch.dtype, device: torch.device) -> bool:
     if dtype == torch.bfloat16:
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return dtype == torch.float16 and not torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+def _put(product: Tensor, into: Tensor, overwrite: bool) -> None:
+    if overwrite:
+        into.copy_(product)
+    else:
+        into.add_(product)
 
 
 class Gemm(NamedTuple):
@@ -35,15 +47,15 @@ class Gemm(NamedTuple):
         elif into.dtype == torch.float32 and _has_wide_output(a.dtype, into.device):
             torch.addmm(into, a, b, out_dtype=into.dtype, beta=beta, out=into)
         else:
-            (into.copy_ if overwrite else into.add_)(self.run())
+            _put(self.run(), into, overwrite)
 
-    def after_gather(self, group: Any) -> tuple[Tensor, Tensor]:
+    def after_gather(self, group: Group) -> tuple[Tensor, Tensor]:
         """Every rank's a, and the product of that."""
         operator = symmetric_operator("fused_all_gather_matmul", group)
         everyone, (product,) = operator(self.a.contiguous(), [self.b], 0, group.group_name)
         return everyone, product if self.bias is None else product.add_(self.bias)
 
-    def then_scatter(self, group: Any) -> Tensor:
+    def then_scatter(self, group: Group) -> Tensor:
         """This rank's rows of the sum over the ranks. It has no bias."""
         return symmetric_operator("fused_matmul_reduce_scatter", group)(self.a, self.b, "sum", 0, group.group_name)  # type: ignore[no-any-return]
 
@@ -77,16 +89,16 @@ class Fp8Gemm(NamedTuple):
         return None if self.bias is None else self.bias.to(self.writes, copy=True)
 
     def add_into(self, into: Tensor, overwrite: bool) -> None:
-        (into.copy_ if overwrite else into.add_)(self._replace(writes=torch.float32, dtype=torch.float32).run())
+        _put(self._replace(writes=torch.float32, dtype=torch.float32).run(), into, overwrite)
 
-    def after_gather(self, group: Any) -> tuple[Tensor, Tensor]:
+    def after_gather(self, group: Group) -> tuple[Tensor, Tensor]:
         everyone, (product,) = symmetric_operator("fused_all_gather_scaled_matmul", group)(
             self.a, [self.b], self.a_scale, [self.b_scale], 0, group.group_name, [self._aligned_bias()], [None],
             [self.writes], [self.is_fast],
         )  # fmt: skip
         return everyone, product.to(self.dtype)
 
-    def then_scatter(self, group: Any) -> Tensor:
+    def then_scatter(self, group: Group) -> Tensor:
         mine: Tensor = symmetric_operator("fused_scaled_matmul_reduce_scatter", group)(
             self.a, self.b, self.a_scale, self.b_scale, "sum", 0, 0, group.group_name, [len(self.a), self.b.shape[1]],
             out_dtype=self.writes, use_fast_accum=self.is_fast,

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from ..._spec.options import checked_options, one_of
 from .._dispatch.activation import Activation
 from ._base import Base
 from ._context import state
+from ._gemm import Group
 from ._parameters import Init
 from ._recipes import refuse
 
@@ -18,8 +20,14 @@ _MLP_ROLES = {name: name for name in (*_NORM, "fc1_weight", "fc1_bias", "fc2_wei
 
 
 def _configure(
-    block: Base, eps: float, normalization: str, tp_group: Any, tp_size: int, sizes: Any, **rest: Any
-) -> Any:
+    block: Base,
+    eps: float,
+    normalization: str,
+    tp_group: "Group | None",
+    tp_size: int,
+    sizes: dict[str, int],
+    **rest: Any,
+) -> dict[str, tuple[int, ...]]:
     """Returns the shapes of the norm's parameters. The first of `sizes` is its width."""
     for name, size in (sizes | {"tp_size": tp_size}).items():
         if not isinstance(size, int) or size < 1:
@@ -30,7 +38,7 @@ def _configure(
     for name, value in (rest | {"eps": checked_options(eps=eps).eps}).items():
         setattr(block, name, value)
     width = (next(iter(sizes.values())),)
-    return dict(zip(_NORM, (width, width * (normalization == "LayerNorm")), strict=True))
+    return dict(zip(_NORM, (width, width if normalization == "LayerNorm" else ()), strict=True))
 
 
 def _share(name: str, size: int, ranks: int) -> int:
@@ -56,18 +64,18 @@ class LayerNormMLP(Base):
 
     def __init__(
         self, hidden_size: int, ffn_hidden_size: int, eps: float = 1e-5, sequence_parallel: bool = False,
-        return_bias: bool = False, get_rng_state_tracker: Callable[[], Any] | None = None, tp_group: Any = None,
-        tp_size: int = 1, init_method: Init | None = None, bias: bool = True, normalization: str = "LayerNorm",
-        activation: str = "gelu", activation_params: dict[str, float] | None = None,
+        return_bias: bool = False, get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: "Group | None" = None, tp_size: int = 1, init_method: Init | None = None, bias: bool = True,
+        normalization: str = "LayerNorm", activation: str = "gelu", activation_params: dict[str, float] | None = None,
         output_layer_init_method: Init | None = None, fuse_wgrad_accumulation: bool = False,
         params_dtype: torch.dtype | None = None, return_layernorm_output: bool = False,
         return_layernorm_output_gathered: bool = False, seq_length: int | None = None,
         micro_batch_size: int | None = None, set_parallel_mode: bool = False, zero_centered_gamma: bool = False,
-        device: Any = "cuda", ub_overlap_ag: bool = False, name: str | None = None, ub_overlap_rs: bool = False,
+        device: Device = "cuda", ub_overlap_ag: bool = False, name: str | None = None, ub_overlap_rs: bool = False,
         ub_overlap_rs_dgrad: bool = False, ub_bulk_dgrad: bool = False, ub_bulk_wgrad: bool = False,
         delay_wgrad_compute: bool = False, symmetric_ar_type: str | None = None, checkpoint: bool = False, *,
         rng_tracker_name: str | None = None, normalization_eps: float | None = None, ub_name: str | None = None,
-        fp8_output: bool = False, fp8_grad: bool = False, fsdp_group: Any = None,
+        fp8_output: bool = False, fp8_grad: bool = False, fsdp_group: "Group | None" = None,
     ) -> None:
         super().__init__()
         refuse(symmetric_ar_type=symmetric_ar_type, fp8_output=fp8_output, fp8_grad=fp8_grad)
@@ -86,9 +94,9 @@ class LayerNormMLP(Base):
         )
         self.hidden_size, self._roles = hidden_size, _MLP_ROLES
         self.size_per_partition = inner = _share("ffn_hidden_size", ffn_hidden_size, self.tp_size)
-        wide = inner * (1 + Activation.named(activation, activation_params).gated)
-        shapes |= {"fc1_weight": (wide, hidden_size), "fc1_bias": (wide,) * bias}
-        shapes |= {"fc2_weight": (hidden_size, inner), "fc2_bias": (hidden_size,) * bias}
+        wide = 2 * inner if Activation.named(activation, activation_params).gated else inner
+        shapes |= {"fc1_weight": (wide, hidden_size), "fc1_bias": (wide,) if bias else ()}
+        shapes |= {"fc2_weight": (hidden_size, inner), "fc2_bias": (hidden_size,) if bias else ()}
         self._create(shapes, device, params_dtype)
 
     def forward(
@@ -116,16 +124,16 @@ class LayerNormLinear(Base):
 
     def __init__(
         self, in_features: int, out_features: int, eps: float = 1e-5, sequence_parallel: bool = False,
-        fuse_wgrad_accumulation: bool = False, tp_group: Any = None, tp_size: int = 1,
+        fuse_wgrad_accumulation: bool = False, tp_group: "Group | None" = None, tp_size: int = 1,
         get_rng_state_tracker: Callable[[], Any] | None = None, init_method: Init | None = None, bias: bool = True,
         normalization: str = "LayerNorm", return_bias: bool = False, params_dtype: torch.dtype | None = None,
         parallel_mode: str | None = None, return_layernorm_output: bool = False,
         return_layernorm_output_gathered: bool = False,
         parameters_split: Sequence[str] | Mapping[str, int] | None = None, zero_centered_gamma: bool = False,
-        device: Any = "cuda", ub_overlap_ag: bool = False, ub_overlap_rs: bool = False,
+        device: Device = "cuda", ub_overlap_ag: bool = False, ub_overlap_rs: bool = False,
         ub_overlap_rs_dgrad: bool = False, ub_bulk_wgrad: bool = False, ub_bulk_dgrad: bool = False,
         ub_name: str | None = None, delay_wgrad_compute: bool = False, symmetric_ar_type: str | None = None,
-        name: str | None = None, *, fsdp_group: Any = None,
+        name: str | None = None, *, fsdp_group: "Group | None" = None,
     ) -> None:
         super().__init__()
         refuse(symmetric_ar_type=symmetric_ar_type)
@@ -149,8 +157,10 @@ class LayerNormLinear(Base):
             raise ValueError(f"parameters_split is {parameters_split!r}; with {other} the weight must be whole")
         roles = dict.fromkeys(self.weight_names, "fc1_weight") | dict.fromkeys(self.bias_names, "fc1_bias")
         self._roles = dict(zip(_NORM, _NORM, strict=True)) | roles
-        for label, size in zip(roles, 2 * self.parameter_split_sizes, strict=True):
-            shapes[label] = (size, in_features) if label in self.weight_names else (size,) * bias
+        for label, size in zip(self.weight_names, self.parameter_split_sizes, strict=True):
+            shapes[label] = size, in_features
+        for label, size in zip(self.bias_names, self.parameter_split_sizes, strict=True):
+            shapes[label] = (size,) if bias else ()
         self._create(shapes, device, params_dtype)
 
     def forward(
@@ -167,7 +177,7 @@ class LayerNormLinear(Base):
 # fmt: on
 
 
-def _pieces(split: Any, total: int) -> dict[str, int]:
+def _pieces(split: Sequence[str] | Mapping[str, int] | None, total: int) -> dict[str, int]:
     """Each one's size, by the start of its parameters' names."""
     if split is None:
         return {"": total}

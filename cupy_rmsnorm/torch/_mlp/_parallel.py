@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._dispatch.internals import assert_on_device
+from ._gemm import Fp8Gemm, Gemm, Group
 
 # The older names warn from torch 2.13.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
@@ -18,7 +19,7 @@ class Pending(NamedTuple):
     """A collective's result, which may still be on its way."""
 
     tensor: Tensor
-    work: Any = None
+    work: "dist.Work | None" = None
 
     def wait(self) -> Tensor:
         if self.work is not None:
@@ -47,7 +48,7 @@ class Parallel(NamedTuple):
         pair = [each.view(torch.uint8) if each.itemsize == 1 else each for each in (everyone, rows.contiguous())]
         return Pending(everyone, _all_gather(*pair, self.group, async_op=True))
 
-    def summed(self, gemm: Any, overlaps: bool, more: Tensor | None = None) -> Pending:
+    def summed(self, gemm: Gemm | Fp8Gemm, overlaps: bool, more: Tensor | None = None) -> Pending:
         """The sum over the ranks of the product plus `more`, for this rank's tokens."""
         if not overlaps:
             partial = gemm.run()
@@ -67,9 +68,9 @@ class Parallel(NamedTuple):
 class Shards:
     """A saved activation that the ranks of a group all have, of which each keeps a part. Without a group, all of it."""
 
-    def __init__(self, like: Tensor, group: Any) -> None:
+    def __init__(self, like: Tensor, group: "Group | None") -> None:
         self.shape, self.size = like.shape, 1 if group is None else dist.get_world_size(group)
-        self.parallel = Parallel(group, self.size, True)
+        self.parallel = Parallel(group, self.size, splits_sequence=True)
         self.checksum = _checksum(like) if self.size > 1 else 0
 
     def own(self, tensor: Tensor) -> Tensor:

@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from ._context import Fp8History, state
 from ._delayed import Amaxes
 from ._delivery import Deferred
+from ._gemm import Group
 from ._quantize import E4M3, Fp8, restored, stored
 
-Init = Callable[[Tensor], Any]
+Init = Callable[[Tensor], object]
 _DEFAULT_INIT: Init = functools.partial(torch.nn.init.normal_, mean=0.0, std=0.023)
 _TRANSIENTS = ("_fp8_weights", "_fp8_history", "_deferred", "_wgrad_hooks")
 _PARTITION_AXES = {"fc1_weight": 0, "fc1_bias": 0, "fc2_weight": 1}
@@ -32,7 +34,7 @@ class WithParameters(torch.nn.Module):
     layer_norm_weight: Any
     init_method: Init | None
     get_rng_state_tracker: Callable[[], Any] | None
-    tp_group: Any
+    tp_group: "Group | None"
     tp_size: int
     set_parallel_mode: bool
     sequence_parallel: bool
@@ -53,7 +55,7 @@ class WithParameters(torch.nn.Module):
         found = [(role, name, getattr(self, name)) for name, role in self._roles.items()]
         return [each for each in found if each[2] is not None]
 
-    def _create(self, shapes: Mapping[str, tuple[int, ...]], device: Any, dtype: torch.dtype | None) -> None:
+    def _create(self, shapes: Mapping[str, tuple[int, ...]], device: Device, dtype: torch.dtype | None) -> None:
         """An empty shape is an absent parameter."""
         self._stores_fp8 = state.stores_fp8
         self._forget_transients()
@@ -62,7 +64,9 @@ class WithParameters(torch.nn.Module):
             empty = torch.empty(shape, device=device, dtype=E4M3 if is_stored else dtype)
             self.register_parameter(name, torch.nn.Parameter(empty) if shape else None)
             if is_stored:  # as an integer, which `module.to(dtype)` leaves alone
-                self.register_buffer(f"_{name}_scale", torch.empty((), device=device, dtype=torch.int32), False)
+                self.register_buffer(
+                    f"_{name}_scale", torch.empty((), device=device, dtype=torch.int32), persistent=False
+                )
         self.reset_parameters()
 
     def _stored_scales(self) -> dict[str, Tensor]:
@@ -71,15 +75,15 @@ class WithParameters(torch.nn.Module):
         return {self._roles[name]: getattr(self, f"_{name}_scale").view(torch.float32) for name in weights}
 
     def _forget_transients(self) -> None:
-        self._fp8_weights: dict[Any, Fp8] = {}
+        self._fp8_weights: dict[Hashable, Fp8] = {}
         self._fp8_history = Fp8History()
         self._deferred: list[Deferred] = []
-        self._wgrad_hooks: list[Callable[[], Any]] = []
+        self._wgrad_hooks: list[Callable[[], object]] = []
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {k: v for k, v in super().__getstate__().items() if k not in _TRANSIENTS}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._forget_transients()
         self._mark_parameters()
@@ -101,8 +105,10 @@ class WithParameters(torch.nn.Module):
                 drawn = torch.empty_like(parameter, dtype=self.layer_norm_weight.dtype) if scales else parameter
                 with tracker().fork(*stream) if tracker else contextlib.nullcontext():
                     (inits[role] or _DEFAULT_INIT)(drawn)
-                for target, value in zip((parameter, scales[role]), stored(drawn), strict=True) if scales else ():
-                    target.copy_(value)
+                if scales:
+                    data, scale = stored(drawn)
+                    parameter.copy_(data)
+                    scales[role].copy_(scale)
         self._mark_parameters()
 
     def _mark_parameters(self) -> None:
@@ -116,7 +122,7 @@ class WithParameters(torch.nn.Module):
             if self.delay_wgrad_compute and role.startswith("fc"):
                 marks["skip_backward_post_hook"] = True
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         scales = self._stored_scales()
         for role, name, weight in (each for each in self._own() if each[0] in scales):
@@ -125,7 +131,7 @@ class WithParameters(torch.nn.Module):
             values = self._amaxes.history, self._amaxes.factors
             destination.update({prefix + key: value for key, value in zip(_AMAX_KEYS, values, strict=True)})
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         # Torch hands over a copy of the dict. Transformer Engine's extra state is a pickle, which is never read.
         state_dict.pop(f"{prefix}_extra_state", None)
         for name in ("weight", "bias"):

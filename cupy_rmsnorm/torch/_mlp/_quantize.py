@@ -7,12 +7,20 @@ import torch
 from torch import Tensor
 
 from ..._plan.sizes import ceil_div
+from ..._plan.source import Constant
 from ..._spec.dtypes import dtype_name
-from .._dispatch.elementwise import WARPS, addresses, aligned, launch, shown_to_tracers
+from .._dispatch.elementwise import WARPS, Description, addresses, aligned, launch, shown_to_tracers
 
 BLOCK = 128  # a kernel's tile, and the length of a block that shares a scale
 E4M3 = torch.float8_e4m3fn
 How = Literal["current", "delayed", "strips", "squares"]  # see kernels_cu/mlp/quantize.cu
+
+
+class Forms(NamedTuple):
+    """Which of a matrix's two layouts its GEMMs read."""
+
+    by_rows: bool
+    by_columns: bool
 
 
 class Fp8(NamedTuple):
@@ -31,58 +39,70 @@ class Fp8(NamedTuple):
 def quantize(
     matrix: Tensor,
     dtype: torch.dtype,
-    forms: tuple[bool, bool],
+    forms: Forms,
     how: How,
-    given: Any = None,
+    given: Tensor | None = None,
     power_of_two: bool = False,
 ) -> tuple[Fp8, Tensor]:
-    """`forms` says if by rows, and if by columns. The width, and for the second the height, must divide by 8.
+    """The width must divide by 8, and so must the height for the form by columns.
 
     `given` is the largest magnitude with "current", and the scale with "delayed", which also returns such magnitudes.
     """
     by_rows, by_columns, first, second = _quantize(matrix, given, dtype, *forms, how, power_of_two)
+    scales: tuple[Tensor | None, Tensor | None] = first, second
     if how == "strips":
         scales = first.t(), second.t()
-    else:
-        scales = (given, given) if how == "delayed" else (first, first if how == "current" else second)
-    return Fp8(by_rows if forms[0] else None, by_columns if forms[1] else None, *scales), first
+    elif how == "delayed":
+        scales = given, given
+    elif how == "current":
+        scales = first, first
+    return Fp8(by_rows if forms.by_rows else None, by_columns if forms.by_columns else None, *scales), first
 
 
 def largest_magnitude(matrix: Tensor) -> Tensor:
     return (torch.linalg.vector_norm(matrix, float("inf")) if matrix.numel() else matrix.new_zeros(())).float()  # type: ignore[no-any-return]
 
 
-def _blanks(matrix: Tensor, given: Any, dtype: Any, by_rows: bool, by_columns: bool, how: How, _: bool) -> list[Tensor]:
+def _blanks(
+    matrix: Tensor, given: Tensor | None, dtype: torch.dtype, by_rows: bool, by_columns: bool, how: How, _: bool
+) -> list[Tensor]:
     (rows, cols), none = matrix.shape, (0, 0)
     down, across = ceil_div(rows, BLOCK), ceil_div(cols, BLOCK)
-    scales: Any = {
+    shapes_of_scales: dict[str, tuple[tuple[int, ...], ...]] = {
         "current": ((), none),
         "delayed": ((max(down, 1) * across * WARPS,), none),
         "strips": ((across, rows) if by_rows else none, (down, cols) if by_columns else none),
         "squares": ((down, across) if by_rows else none, (across, down) if by_columns else none),
-    }[how]
+    }
     forms = (rows, cols) if by_rows else none, (cols, rows) if by_columns else none
-    return [matrix.new_empty(shape, dtype=dtype) for shape in forms] + [
-        matrix.new_empty(s, dtype=torch.float32) for s in scales
-    ]
+    scales = [matrix.new_empty(shape, dtype=torch.float32) for shape in shapes_of_scales[how]]
+    return [*(matrix.new_empty(shape, dtype=dtype) for shape in forms), *scales]
 
 
 @shown_to_tracers(
     "Tensor matrix, Tensor? given, ScalarType dtype, bool by_rows, bool by_columns, str how, bool power_of_two", _blanks
 )
 def _quantize(
-    matrix: Tensor, given: Any, dtype: Any, by_rows: bool, by_columns: bool, how: How, power_of_two: bool
+    matrix: Tensor,
+    given: Tensor | None,
+    dtype: torch.dtype,
+    by_rows: bool,
+    by_columns: bool,
+    how: How,
+    power_of_two: bool,
 ) -> list[Tensor]:
     results, (rows, cols) = _blanks(matrix, given, dtype, by_rows, by_columns, how, power_of_two), matrix.shape
     # Without rows, a single scale must still be written.
-    blocks = max(ceil_div(rows, BLOCK), how in ("current", "delayed")) * ceil_div(cols, BLOCK)
+    blocks = max(ceil_div(rows, BLOCK), 1 if how in ("current", "delayed") else 0) * ceil_div(cols, BLOCK)
     matrix, settings = aligned(matrix), (dtype, by_rows, by_columns, how, power_of_two)
     launch(_kernel, settings, matrix, blocks, addresses(matrix, given, *results), struct.pack("=2q", rows, cols))
     return results
 
 
-def _kernel(source: torch.dtype, dtype: Any, by_rows: bool, by_columns: bool, how: How, power_of_two: bool) -> Any:
-    constants = {"kScaling": f"Scaling::k{how.title()}", "kPowerOfTwo": power_of_two}
+def _kernel(
+    source: torch.dtype, dtype: torch.dtype, by_rows: bool, by_columns: bool, how: How, power_of_two: bool
+) -> Description:
+    constants: dict[str, Constant] = {"kScaling": f"Scaling::k{how.title()}", "kPowerOfTwo": power_of_two}
     constants |= {"kByRows": by_rows, "kByColumns": by_columns}
     return "quantize", {"Format": dtype_name(source), "Fp8": dtype_name(dtype)}, constants
 

@@ -5,7 +5,9 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+from torch import Tensor
 
 from ..._spec.options import one_of
 
@@ -22,7 +24,7 @@ class MMParams(NamedTuple):
     use_split_accumulator: bool = True
 
 
-_FAST, _SPLIT = MMParams(False), MMParams(True)
+_FAST, _SPLIT = MMParams(use_split_accumulator=False), MMParams(use_split_accumulator=True)
 
 
 class Scaling(NamedTuple):
@@ -39,7 +41,7 @@ def read_scaling(text: str | None) -> Scaling | None:
     return Scaling(*ast.literal_eval(text)) if text else None
 
 
-def refuse(**unimplemented: Any) -> None:
+def refuse(**unimplemented: object) -> None:
     for name, value in unimplemented.items():
         if value not in (None, False):
             raise NotImplementedError(f"{name} is {value!r}; only its default is implemented")
@@ -66,9 +68,9 @@ class Float8CurrentScaling(Recipe):
 
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
-    fp8_gemm_fprop: Any = _FAST
-    fp8_gemm_dgrad: Any = _SPLIT
-    fp8_gemm_wgrad: Any = _SPLIT
+    fp8_gemm_fprop: MMParams = _FAST
+    fp8_gemm_dgrad: MMParams = _SPLIT
+    fp8_gemm_wgrad: MMParams = _SPLIT
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = None
@@ -86,8 +88,8 @@ class DelayedScaling(Recipe):
     margin: int = 0
     fp8_format: Format = Format.HYBRID
     amax_history_len: int = 1024
-    amax_compute_algo: Literal["max", "most_recent"] | Callable[..., Any] = "max"
-    scaling_factor_compute_algo: Callable[..., Any] | None = None
+    amax_compute_algo: Literal["max", "most_recent"] | Callable[..., Tensor] = "max"
+    scaling_factor_compute_algo: Callable[..., Tensor] | None = None
     reduce_amax: bool = True
     fp8_dpa: bool = False
     fp8_mha: bool = False
@@ -113,9 +115,9 @@ class Float8BlockScaling(Recipe):
     x_block_scaling_dim: int = 1
     w_block_scaling_dim: int = 2
     grad_block_scaling_dim: int = 1
-    fp8_gemm_fprop: Any = _SPLIT
-    fp8_gemm_dgrad: Any = _SPLIT
-    fp8_gemm_wgrad: Any = _SPLIT
+    fp8_gemm_fprop: MMParams = _SPLIT
+    fp8_gemm_dgrad: MMParams = _SPLIT
+    fp8_gemm_wgrad: MMParams = _SPLIT
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = None
@@ -136,7 +138,7 @@ class Float8BlockScaling(Recipe):
 _DEFAULT = Float8CurrentScaling()
 
 
-def checked_recipe(name: str, recipe: Any) -> Recipe:
+def checked_recipe(name: str, recipe: object) -> Recipe:
     if recipe is None or isinstance(recipe, Recipe):
         return _DEFAULT if recipe is None else recipe
     raise NotImplementedError(

@@ -4,17 +4,18 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 _T = TypeVar("_T")
+ROUNDING_OF_SUMS = 1e-5
 _probing = threading.Lock()
 _ELEMENTS_AT_ONCE = 1 << 22  # a probe of a graph is as large as the model's activations
 
 
-def isolated(probe: Callable[..., _T], *arguments: Any) -> _T:
+def isolated(probe: Callable[..., _T], *arguments: object) -> _T:
     """On a thread of its own, a probe is free of the caller's autocast, modes, hooks and profilers."""
 
     def run() -> _T:
@@ -27,11 +28,12 @@ def isolated(probe: Callable[..., _T], *arguments: Any) -> _T:
         return thread.submit(run).result()
 
 
-def agree(found: Any, wanted: Tensor, tolerance: float = 1e-5) -> bool:
+def agree(found: object, wanted: Tensor, tolerance: float = ROUNDING_OF_SUMS) -> bool:
     """Nearly every element agrees to the precision of the sums; a few may round the other way."""
     if not isinstance(found, Tensor) or found.shape != wanted.shape or found.dtype != wanted.dtype:
         return False
-    tolerance *= 1e-7 if wanted.dtype == torch.float64 else 1
+    if wanted.dtype == torch.float64:
+        tolerance *= 1e-7
     width, differing = wanted.shape[-1], 0
     pieces = (each.detach().reshape(-1, width).split(max(1, _ELEMENTS_AT_ONCE // width)) for each in (found, wanted))
     for piece, right in zip(*pieces, strict=True):

@@ -14,11 +14,11 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from .._dispatch.internals import REPLICATE
+from .._dispatch.internals import REPLICATE, WRAPPERS_HOMES
 from .capture.block import Block
 from .capture.graphs import Build
 from .capture.replay import Lane
-from .classes import BLOCK, FUSION, ask_for_fusion, forward_like, is_block_forward, keepers_of_forward
+from .classes import BLOCK, FUSION, ModuleClass, ask_for_fusion, forward_like, is_block_forward, keepers_of_forward
 from .fusion import inductor
 from .patched import Patched
 from .report import Ledger
@@ -35,10 +35,10 @@ class Fusion:
         self.is_always, self.replays = is_always, replays
         self.lanes: dict[Hashable, Lane] = {}
         self.ledger, self.key = Ledger(), str(next(_numbers))
-        self.builds: dict[Hashable, Build] = {}
+        self.builds: dict[object, Build] = {}
         inductor.ledgers[self.key] = self.ledger
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         return Fusion, (self.is_always, self.replays)
 
     def mark_graph(self) -> None:
@@ -99,7 +99,7 @@ def _holds_repeats(module: Module) -> bool:
 
 def _is_wrapper(module: Module) -> bool:
     """Such as FSDP1's, DDP's, a checkpoint's or a compiled module's; or a list that has no forward."""
-    is_torchs = type(module).__module__.startswith(("torch.distributed", "torch.nn.parallel", "torch._dynamo"))
+    is_torchs = type(module).__module__.startswith(WRAPPERS_HOMES)
     return isinstance(module, _CONTAINERS) or (is_torchs and len([*module.children()]) == 1)
 
 
@@ -116,7 +116,7 @@ def _blocks(module: Module, name: str, is_listed: bool) -> Iterator[tuple[str, M
 # ---- The forward. It is an attribute of the instance, because other libraries look a block up by its exact class.
 
 
-def _call(module: Any, _: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(module: Module, _: ModuleClass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if is_dynamo_compiling():
         ask_for_fusion(module)
         own_forward = type(module).forward  # Dynamo cannot call a method of a class that is allowed in its graphs
@@ -133,13 +133,13 @@ def _block_of_a_copy(module: Module) -> Block | None:
 
 
 @functools.cache
-def _forward_of(block_class: type) -> Callable[..., Any]:
+def _forward_of(block_class: ModuleClass) -> Callable[..., Any]:
     return forward_like(block_class, _call, is_blocks=True)
 
 
-def _install(module: Any) -> None:
+def _install(module: Module) -> None:
     """A plain copy would keep a forward that is bound to the original, so the ways of copying are ours too."""
-    forward = types.MethodType(_forward_of(type(module)), module)
+    forward = types.MethodType(_forward_of(type(module)), module)  # type: ignore[arg-type]
     if "forward" in vars(module):
         for replace in list(keepers_of_forward(module, type(module).forward)):
             replace(forward)
@@ -149,14 +149,14 @@ def _install(module: Any) -> None:
     vars(module)[REPLICATE] = types.MethodType(_replica, module)
 
 
-def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
+def _without_ours(attributes: dict[str, object]) -> dict[str, object]:
     kept = {name: value for name, value in attributes.items() if name not in (BLOCK, "__reduce_ex__", REPLICATE)}
     if is_block_forward(kept.get("forward")):
         del kept["forward"]
     return kept
 
 
-def _reduce(module: Any, protocol: int) -> Any:
+def _reduce(module: Module, protocol: int) -> tuple[object, ...]:
     return _blank, (type(module),), _without_ours(module.__getstate__())
 
 
@@ -167,13 +167,13 @@ def _replica(module: Module) -> Module:
     return replica
 
 
-def _blank(block_class: type) -> Any:
-    module: Any = object.__new__(block_class)
+def _blank(block_class: ModuleClass) -> Module:
+    module = object.__new__(block_class)
     _install(module)
     return module
 
 
-def restore(module: Any) -> None:
+def restore(module: Module) -> None:
     """Gives a block its own forward back."""
     if "__reduce_ex__" not in vars(module):
         return
@@ -181,5 +181,6 @@ def restore(module: Any) -> None:
         own = types.MethodType(type(module).forward, module)
         for replace in list(keepers_of_forward(module, None)):
             replace(own)
-    for name in vars(module).keys() - _without_ours(vars(module)).keys() | {FUSION}:
+    ours = vars(module).keys() - _without_ours(vars(module)).keys()
+    for name in (*ours, FUSION):
         vars(module).pop(name, None)

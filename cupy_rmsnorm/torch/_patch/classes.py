@@ -18,6 +18,7 @@ _BLOCKS_FORWARD = "_block_forward"  # how the name of its code ends
 _MOST_WRAPPERS = 5
 _captures: list[None] = []  # Dynamo's lock lets only one thread trace
 
+ModuleClass = type[torch.nn.Module]
 Replace = Callable[[types.MethodType], None]
 
 
@@ -36,13 +37,13 @@ def is_capturing() -> bool:
     return bool(_captures)
 
 
-def ask_for_fusion(module: Any) -> None:
-    """While the user's torch.compile traces it. Norms ask as well as blocks, since a graph may break between the two."""
+def ask_for_fusion(module: torch.nn.Module) -> None:
+    """While the user's torch.compile traces it. Norms ask as well as blocks: a graph may break between the two."""
     if not (is_capturing() or may_be_exporting()) and (fusion := getattr(module, FUSION, None)) is not None:
         fusion.mark_graph()
 
 
-def forward_like(original: Any, call: Callable[..., Any], is_blocks: bool = False) -> Callable[..., Any]:
+def forward_like(original: ModuleClass, call: Callable[..., Any], is_blocks: bool = False) -> Callable[..., Any]:
     """A forward that looks like the class's own, and runs `call(module, original, args, kwargs)`."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +61,7 @@ def is_block_forward(value: object) -> bool:
     return isinstance(function, types.FunctionType) and function.__code__.co_name.endswith(_BLOCKS_FORWARD)
 
 
-def become(module: torch.nn.Module, new_class: Any) -> None:
+def become(module: torch.nn.Module, new_class: ModuleClass) -> None:
     keepers = list(keepers_of_forward(module, type(module).forward))
     module.__class__ = new_class
     for replace in keepers:
@@ -76,19 +77,20 @@ def keepers_of_forward(module: torch.nn.Module, function: Callable[..., Any] | N
     if "forward" not in vars(module):
         return
     own = {name: value for name, value in vars(module).items() if name not in (*_MODULE_ATTRIBUTES, FUSION, BLOCK)}
+    places: list[tuple[Replace, object]]
     places = [(functools.partial(vars(module).__setitem__, name), value) for name, value in own.items()]
     for _ in range(_MOST_WRAPPERS + 1):
         others = []
         for replace, value in places:
-            is_bound = isinstance(value, types.MethodType) and value.__self__ is module
-            if is_bound and (value.__func__ is function if function else is_block_forward(value)):
+            bound = value if isinstance(value, types.MethodType) and value.__self__ is module else None
+            if bound and (bound.__func__ is function if function else is_block_forward(bound)):
                 yield replace
             else:
                 others += _places_in(value)
         places = others
 
 
-def _places_in(value: object) -> list[tuple[Any, object]]:
+def _places_in(value: object) -> list[tuple[Replace, object]]:
     """What a dict, a list, a closure or an object holds, each with a function that replaces it."""
     if isinstance(value, (dict, list)):
         items = value.items() if isinstance(value, dict) else enumerate(value)

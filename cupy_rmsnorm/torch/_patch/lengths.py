@@ -1,10 +1,9 @@
 """Sizes that report comparisons, so that a probe sees a forward branch on how long its input is."""
 
 from collections.abc import Callable
-from typing import Any
 
 # Is told the axes of a size, or None if they are no longer known, and the size or number that it is compared with.
-OnComparison = Callable[[frozenset[int] | None, Any], None]
+OnComparison = Callable[[frozenset[int] | None, object], None]
 
 
 class Length(int):
@@ -27,8 +26,8 @@ class Length(int):
         return int(self)
 
 
-def _comparison(name: str) -> Any:
-    def compare(self: Length, other: Any) -> Any:
+def _comparison(name: str) -> Callable[[Length, object], object]:
+    def compare(self: Length, other: object) -> object:
         # Comparing x's shape with the gate's says nothing of either.
         if not (isinstance(other, Length) and self.axes and self.axes == other.axes):
             self.on_comparison(self.axes, other)
@@ -37,8 +36,8 @@ def _comparison(name: str) -> Any:
     return compare
 
 
-def _arithmetic(name: str) -> Any:
-    def compute(self: Length, other: Any) -> Any:
+def _arithmetic(name: str) -> Callable[[Length, object], object]:
+    def compute(self: Length, other: object) -> object:
         if not isinstance(value := getattr(int, name)(self, other), int):
             return value
         theirs = other.axes if isinstance(other, Length) else None

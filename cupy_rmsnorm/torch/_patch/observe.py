@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._dispatch.internals import autocast_widens_rms_norm
+from .._dispatch.internals import PLUMBING_HOMES, autocast_widens_rms_norm
+from .classes import ModuleClass
 from .lengths import Length
 from .reads import CONTAINERS, Reads, is_library, is_plain_value
 
@@ -28,7 +29,7 @@ _CASTS = "to type type_as float half bfloat16 double contiguous clone tensor one
 _VIEWS = "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as getitem"
 _VIEWS += " permute transpose movedim"
 _PRODUCTS = "mul multiply div truediv true_divide pow square sqrt rsqrt reciprocal"
-# Each operator that a recipe can account for, and what it counts as if it may run only so often.
+# Each operator that an arithmetic can account for, and what it counts as if it may run only so often.
 _OPERATORS = {
     **dict.fromkeys(f"{_CASTS} {_VIEWS} {_PRODUCTS}".split()),
     **dict.fromkeys(("mean", "sum", "var", "norm", "linalg_vector_norm", "normalize"), "reduction"),
@@ -43,9 +44,8 @@ _ABOUT_SHAPE = ("shape", "size", "numel", "ndim", "dim")
 _ABOUT_DTYPE = ("dtype", "is_floating_point", "is_complex", "itemsize", "element_size", "promote_types", "result_type")
 _GPU = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False, "is_meta": False, "get_device": 0}
 # Python functions that a forward may call. Torch's operators among them are seen when they run.
-_HARMLESS = re.compile(
-    r"torch(\.(nn|_tensor|functional|_VF|(cuda\.)?amp|overrides|_dynamo\.mutation_guard)\b.*)?|contextlib|functools|typing|abc"
-)
+_HARMLESS = ("torch", "contextlib", "functools", "typing", "abc")
+_HARMLESS_PACKAGES = ("torch.nn", "torch.functional", "torch.amp", "torch.cuda.amp", "torch.overrides", *PLUMBING_HOMES)
 _QUESTION = re.compile(r"_?(is|get|are)_")
 _FIXED_ANSWERS = ("is_tensor", "is_floating_point", "is_complex", "is_scripting")
 _EFFECTS = ("print", "open", "input", "next", "eval", "exec", "globals", "vars")
@@ -58,7 +58,9 @@ class Unrecognised(BaseException):
 class Observer(TorchFunctionMode):
     """It gathers, over all its runs, `reads`, whether the shape was read, and the least size for each rank and axis."""
 
-    def __init__(self, module: torch.nn.Module, original: type, shape_of: Callable[[Tensor], tuple[int, ...]]) -> None:
+    def __init__(
+        self, module: torch.nn.Module, original: ModuleClass, shape_of: Callable[[Tensor], tuple[int, ...]]
+    ) -> None:
         super().__init__()
         self.module, self.original, self.shape_of = module, original, shape_of
         self.reads, self.reads_shape, self.reads_mode = Reads(), False, False
@@ -67,10 +69,11 @@ class Observer(TorchFunctionMode):
         self.floor: float | None = None  # F.normalize's eps, which bounds the length and is not added to it
         self.autocasts = False  # set it to run the forward as CUDA's autocast would
         self.autocast_matters = False
-        self.reads.may_call(original.forward)  # type: ignore[attr-defined]
+        self.reads.may_call(original.forward)
         hooks = {"__getattribute__": lambda _, name: self._read(name), "__setattr__": lambda _, *a: self._write(*a)}
         hooks["__getattr__"] = hooks["__getattribute__"]
-        self._stand_in: Any = object.__new__(type(original)(original.__name__, (original,), hooks))
+        metaclass: type[type] = type(original)
+        self._stand_in: object = object.__new__(metaclass(original.__name__, (original,), hooks))
 
     @property
     def native(self) -> str | None:
@@ -79,15 +82,19 @@ class Observer(TorchFunctionMode):
         return others.pop() if others in ({"layer_norm"}, {"rms_norm"}) else None
 
     def run(
-        self, inputs: Sequence[Tensor], free_axes: list[int], draw: Callable[[str], Tensor], attributes: dict[str, Any]
-    ) -> tuple[Any, collections.Counter[Any]]:
+        self,
+        inputs: Sequence[Tensor],
+        free_axes: list[int],
+        draw: Callable[[str], Tensor],
+        attributes: dict[str, object],
+    ) -> tuple[Any, collections.Counter[str | None]]:
         """The output, or None if the forward raised, and how often each kind of operator ran.
 
         `draw` gives what stands for a tensor attribute, and `attributes` stand for others. Along `free_axes` the
         inputs' sizes would differ in real calls.
         """
         self._draw, self._attributes, self._shape, self._free_axes = draw, attributes, inputs[0].shape, free_axes
-        self._counts: collections.Counter[Any] = collections.Counter()
+        self._counts: collections.Counter[str | None] = collections.Counter()
         self._copies: list[tuple[str, Any, Any]] = []
         self._known, self._objection, self._is_inside = {id(t): t for t in inputs}, "", False
         collects = gc.isenabled()
@@ -95,7 +102,7 @@ class Observer(TorchFunctionMode):
             gc.disable()  # the finalisers that a collection runs would count as the forward's calls
             with self:
                 sys.setprofile(self._on_call)
-                output = self.original.forward(self._stand_in, *inputs)  # type: ignore[attr-defined]
+                output = self.original.forward(self._stand_in, *inputs)
         except Exception:  # someone else's code, on inputs that it may not be meant for
             output = None
         finally:
@@ -117,7 +124,7 @@ class Observer(TorchFunctionMode):
 
     # ---- Attributes.
 
-    def _read(self, name: str, owner: Any = None, prefix: str = "") -> Any:
+    def _read(self, name: str, owner: object = None, prefix: str = "") -> object:
         if name == "__class__" and owner is None:
             return self.original
         path, was_inside, self._is_inside = prefix + name, self._is_inside, True
@@ -134,7 +141,7 @@ class Observer(TorchFunctionMode):
         finally:
             self._is_inside = was_inside
 
-    def _standing_for(self, path: str, value: Any) -> Any:
+    def _standing_for(self, path: str, value: object) -> object:
         if isinstance(value, Tensor) and "." not in path:
             self.reads.tensors[path] = self.shape_of(value)
             tensor = self._draw(path)
@@ -160,7 +167,7 @@ class Observer(TorchFunctionMode):
         )
         return type("Watched", (), refusals | {"__getattr__": lambda _, name: self._read(name, value, f"{path}.")})()
 
-    def _write(self, name: str, value: Any) -> None:
+    def _write(self, name: str, value: object) -> None:
         self._refuse(f"sets its attribute {name}")
 
     # ---- Calls.
@@ -179,9 +186,9 @@ class Observer(TorchFunctionMode):
         elif event == "call" and frame.f_back and not is_library(frame.f_back.f_globals.get("__name__")):
             # Torch's collectives come in a wrapper, which holds the function that has their name.
             name = getattr(frame.f_locals.get("func"), "__name__", frame.f_code.co_name)
-            self._judge_call(home, name, bool(_HARMLESS.fullmatch(home)) or home.startswith(__package__))
+            self._judge_call(home, name, _is_harmless(home))
 
-    def _judge_call(self, home: str, name: str, is_harmless: bool, callee: Any = None) -> None:
+    def _judge_call(self, home: str, name: str, is_harmless: bool, callee: object = None) -> None:
         if name in _FIXED_ANSWERS or isinstance(getattr(callee, "__self__", None), Tensor):
             return
         if _QUESTION.match(name):  # the run goes on, since what follows may be a better reason
@@ -191,7 +198,9 @@ class Observer(TorchFunctionMode):
 
     # ---- Operators.
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
         if self._is_inside:
             return function(*args, **(kwargs or {}))
         self._is_inside = True
@@ -201,7 +210,9 @@ class Observer(TorchFunctionMode):
         finally:
             self._is_inside = False
 
-    def _operator(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _operator(
+        self, name: str, function: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> object:
         if name in _GPU and isinstance(args[0], Tensor):
             return _GPU[name]
         if name in _ABOUT_DTYPE or name == "device":
@@ -210,7 +221,7 @@ class Observer(TorchFunctionMode):
             return self._about_shape(name, function(*args, **kwargs), *args, *kwargs.values())
         is_reciprocal = name in ("__rdiv__", "__rtruediv__")
         name = re.sub(r"^__[ri]?(add|sub|mul|div|truediv|pow)__$", r"\1", name).strip("_")
-        indices = args[1] if name == "getitem" and isinstance(args[1], tuple) else args[1:2] * (name == "getitem")
+        indices = _indices(name, args)
         if name not in _OPERATORS or not all(i is None or i is ... or i == slice(None) for i in indices):
             self._refuse(f"runs {'indexing' if indices else name}, which the kernels do not")
         if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
@@ -231,16 +242,17 @@ class Observer(TorchFunctionMode):
         self._known[id(result)] = result
         return result
 
-    def _widened(self, value: Any) -> Any:
-        is_narrow = isinstance(value, Tensor) and value.itemsize == 2
-        self.autocast_matters |= is_narrow
-        return value.float() if is_narrow and self.autocasts else value
+    def _widened(self, value: object) -> object:
+        if not (isinstance(value, Tensor) and value.itemsize == 2):
+            return value
+        self.autocast_matters = True
+        return value.float() if self.autocasts else value
 
-    def _account_for(self, values: Sequence[Any]) -> None:
+    def _account_for(self, values: Sequence[object]) -> None:
         if any(isinstance(value, Tensor) and id(value) not in self._known for value in values):
             self._refuse("uses a tensor that is neither its input nor its own")
 
-    def _about_shape(self, name: str, answer: Any, tensor: Tensor, axis: int | None = None) -> Any:
+    def _about_shape(self, name: str, answer: Any, tensor: Tensor, axis: int | None = None) -> object:
         self.reads_shape = True
         if name in ("ndim", "dim"):
             return answer
@@ -256,7 +268,7 @@ class Observer(TorchFunctionMode):
             return Length.of(answer, frozenset(self._free_axes), self._compared) if varies else answer
         return torch.Size(lengths) if axis is None else lengths[axis]
 
-    def _compared(self, axes: frozenset[int] | None, other: Any) -> None:
+    def _compared(self, axes: frozenset[int] | None, other: object) -> None:
         """Inputs that are empty, or one token long, can be sent to the module's own forward. Other lengths cannot."""
         if self._is_inside:
             return
@@ -270,10 +282,22 @@ class Observer(TorchFunctionMode):
             self.least_sizes[key] = max(self.least_sizes.get(key, 0), least)
 
 
+def _is_harmless(home: str) -> bool:
+    packages = (*_HARMLESS_PACKAGES, __package__)
+    return home in _HARMLESS or any(home == each or home.startswith(f"{each}.") for each in packages)
+
+
+def _indices(name: str, args: Sequence[object]) -> tuple[object, ...]:
+    """Those of `x[...]`. Any other operator has none."""
+    if name != "getitem":
+        return ()
+    return args[1] if isinstance(args[1], tuple) else (args[1],)
+
+
 def _divides(whole: int, part: int) -> bool:
     return whole % part == 0
 
 
-def _on_cpu(value: Any) -> Any:
+def _on_cpu(value: object) -> object:
     is_device = isinstance(value, torch.device) or (isinstance(value, str) and value.startswith("cuda"))
     return torch.device("cpu") if is_device else value

@@ -1,4 +1,4 @@
-"""Recognising a norm by what it computes: its own forward runs on probes, against each candidate recipe."""
+"""Recognising a norm by what it computes: its own forward runs on probes, against each candidate arithmetic."""
 
 import collections
 import dataclasses
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ..._spec.options import from_text
-from .._dispatch.formula import Formula
-from .._dispatch.norm import Norm
-from .agreement import agree
+from .._dispatch.formula import TorchFormula
+from .._dispatch.norm import NormSettings
+from .agreement import ROUNDING_OF_SUMS, agree
+from .arithmetic import Arithmetic, Dtypes
 from .observe import Observer, Unrecognised
-from .recipe import Recipe
 
 _F64, _F32, _BF16, _F16 = torch.float64, torch.float32, torch.bfloat16, torch.float16
 # Of the input and the parameters. Unless the forward refuses them, these must be explained.
@@ -39,15 +39,17 @@ class _Trial(NamedTuple):
     x: Tensor
     gate: Tensor | None
     parameters: dict[str, Tensor]
-    attributes: dict[str, Any]
+    attributes: dict[str, object]
     output: Any  # None if the forward raised, or wrote into its arguments
-    counts: collections.Counter[Any]
+    counts: collections.Counter[str | None]
     is_widened: bool  # as by autocast
 
 
-def _by_formula(norm: Norm, x: Tensor, weight: Any, bias: Any, gate: Any = None) -> list[Tensor]:
+def _by_formula(
+    norm: NormSettings, x: Tensor, weight: Tensor | None, bias: Tensor | None, gate: Tensor | None = None
+) -> list[Tensor]:
     given = {name: t for name, t in {"x": x, "weight": weight, "bias": bias, "gate": gate}.items() if t is not None}
-    return [Formula(from_text(norm.options), given).forward(("y",))["y"]]
+    return [TorchFormula(from_text(norm.options), given).results(("y",))["y"]]
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -61,7 +63,7 @@ class Prober:
         self, observer: Observer, shapes: dict[str, tuple[int, ...]], declared: tuple[int, ...] | None
     ) -> None:
         self.observer, self.reads, self.declared = observer, observer.reads, declared
-        self.signature = list(inspect.signature(observer.original.forward).parameters.values())[1:]  # type: ignore[attr-defined]
+        self.signature = list(inspect.signature(observer.original.forward).parameters.values())[1:]
         self.random = torch.Generator().manual_seed(0)
         self.shape = self._shape_from(shapes)
         self.axis, self.rows = _LAYOUTS[0]
@@ -73,7 +75,11 @@ class Prober:
         return shape if 2 <= math.prod(shape) <= _MOST_ELEMENTS else _ANY_WIDTH
 
     def trial(
-        self, rows: tuple[int, ...], dtypes: Any = (_F32, _F32, _F32), shape: Any = None, **attributes: Any
+        self,
+        rows: tuple[int, ...],
+        dtypes: Dtypes = (_F32, _F32, _F32),
+        shape: tuple[int, ...] | None = None,
+        **attributes: object,
     ) -> _Trial:
         """`dtypes` are the input's, the gate's or None, and the parameters'."""
         parameters: dict[str, Tensor] = {}
@@ -98,7 +104,8 @@ class Prober:
         has_gate = len(self.signature) == 2 and dtypes[1]
         gate = (2 * random(*x.shape)).to(dtypes[1]).requires_grad_() if has_gate else None
         copies = [(tensor.clone(), tensor) for tensor in (x, gate) if tensor is not None]
-        fixed = len(shape) * bool(self.reads.tensors or self.declared or self.shape != _ANY_WIDTH)
+        knows_width = self.reads.tensors or self.declared or self.shape != _ANY_WIDTH
+        fixed = len(shape) if knows_width else 0
         start = self.axis or len(rows)
         free_axes = [axis for axis in range(x.ndim) if not start <= axis < start + fixed]
         attributes = {"training": True} | attributes
@@ -108,35 +115,38 @@ class Prober:
             x, gate, parameters, attributes, output if is_unchanged else None, counts, self.observer.autocasts
         )
 
-    def predict(self, recipe: Recipe, trial: _Trial) -> Tensor:
-        weight, bias = (trial.parameters.get(name or "") for name in (recipe.weight, recipe.bias))
-        norm = recipe.norm(trial.x, trial.gate, weight, False, trial.is_widened)
-        return recipe.apply(norm, trial.x, trial.gate, weight, bias, _by_formula)
+    def predict(self, arithmetic: Arithmetic, trial: _Trial) -> Tensor:
+        weight, bias = (trial.parameters.get(name or "") for name in (arithmetic.weight, arithmetic.bias))
+        norm = arithmetic.norm(trial.x, trial.gate, weight, memory_efficient=False, widened=trial.is_widened)
+        return arithmetic.apply(norm, trial.x, trial.gate, weight, bias, _by_formula)
 
-    def explains(self, recipe: Recipe, trial: _Trial) -> bool:
-        if trial.output is None or trial.parameters.keys() != {recipe.weight, recipe.bias} - {None}:
+    def explains(self, arithmetic: Arithmetic, trial: _Trial) -> bool:
+        if trial.output is None or trial.parameters.keys() != {arithmetic.weight, arithmetic.bias} - {None}:
             return False
         is_narrow = any(t is not None and t.itemsize == 2 for t in (trial.x, trial.gate, *trial.parameters.values()))
-        tolerance = [_FEW_16_BIT_ROUNDINGS] if is_narrow and not (recipe.is_exact or trial.is_widened) else []
-        return agree(trial.output, self.predict(recipe, trial), *tolerance) and not self.surplus(recipe, trial)
+        is_loose = is_narrow and not (arithmetic.is_exact or trial.is_widened)
+        tolerance = _FEW_16_BIT_ROUNDINGS if is_loose else ROUNDING_OF_SUMS
+        return agree(trial.output, self.predict(arithmetic, trial), tolerance) and not self.surplus(arithmetic, trial)
 
-    def surplus(self, recipe: Recipe, trial: _Trial) -> str | None:
-        """A kind of operator that ran more often than the recipe accounts for."""
-        additions = 1 + bool(recipe.weight_offset) + bool(recipe.bias)
-        allowed = {"reduction": 1 + recipe.centered, "activation": trial.gate is not None, "addition": additions}
-        allowed["subtraction"] = 2 * recipe.centered  # of the mean, once for the variance and once for the result
+    def surplus(self, arithmetic: Arithmetic, trial: _Trial) -> str | None:
+        """A kind of operator that ran more often than the arithmetic accounts for."""
+        additions = 1 + bool(arithmetic.weight_offset) + bool(arithmetic.bias)
+        allowed = {"reduction": 1 + arithmetic.centered, "activation": trial.gate is not None, "addition": additions}
+        allowed["subtraction"] = (
+            2 if arithmetic.centered else 0
+        )  # of the mean, once for the variance and once for the result
         return next((kind for kind, count in allowed.items() if trial.counts[kind] > count), None)
 
-    def explains_gradients(self, recipe: Recipe, trial: _Trial) -> bool:
+    def explains_gradients(self, arithmetic: Arithmetic, trial: _Trial) -> bool:
         if not trial.output.requires_grad:
             return False
         leaves = [t for t in (trial.x, trial.gate, *trial.parameters.values()) if t is not None]
         dy = torch.randn(trial.output.shape, generator=self.random, dtype=_F32, device="cpu")
         found = torch.autograd.grad(trial.output, leaves, dy, allow_unused=True)
-        wanted = torch.autograd.grad(self.predict(recipe, trial), leaves, dy)
+        wanted = torch.autograd.grad(self.predict(arithmetic, trial), leaves, dy)
         return all(agree(a, b, 1e-2) for a, b in zip(found, wanted, strict=True))
 
-    def structures(self) -> Iterator[Recipe]:
+    def structures(self) -> Iterator[Arithmetic]:
         """Candidates that differ in float32, made of what the forward read."""
         values = [*self.reads.attributes.values(), *(value for *_, value in self.reads.outside), *self.reads.constants]
         epsilons = [*dict.fromkeys(float(v) for v in values if isinstance(v, float) and 0 <= v < 1), None, 0.0]
@@ -159,28 +169,28 @@ class Prober:
         gates = itertools.product(("silu", "sigmoid"), (False, True)) if len(self.signature) == 2 else [(None, False)]
         for (weight, bias), eps, size, gating in itertools.product(parameters, epsilons, group_sizes, gates):
             for offset in (0.0, 1.0) if weight else (0.0,):
-                yield Recipe(weight, bias, eps, self.shape, size, offset, *gating, **common)
+                yield Arithmetic(weight, bias, eps, self.shape, size, offset, *gating, **common)
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
         return self.shape in (shape, _squeezed(shape))
 
-    def recipe(self) -> Recipe:
+    def arithmetic(self) -> Arithmetic:
         if not 1 <= len(self.signature) <= 2 or any(p.kind is not p.POSITIONAL_OR_KEYWORD for p in self.signature):
             raise Unrecognised("its forward takes more than an input and a gate")
-        recipe = self._structure()
+        arithmetic = self._structure()
         self.is_norm = True
         modes = (True, False) if self.observer.reads_mode else (True,)
         for trial in (self.trial(self.rows, training=mode) for mode in modes):
-            if not self.explains(recipe, trial):
+            if not self.explains(arithmetic, trial):
                 raise Unrecognised("what it computes depends on its mode")
-            if not self.explains_gradients(recipe, trial):
+            if not self.explains_gradients(arithmetic, trial):
                 raise Unrecognised("its gradients are not an RMSNorm's")
         with torch.no_grad():
-            return self._with_its_calls(self._with_rounding(recipe))
+            return self._with_its_calls(self._with_rounding(arithmetic))
 
-    def _structure(self) -> Recipe:
+    def _structure(self) -> Arithmetic:
         """It also settles the layout of all later trials."""
-        recipe, has_run, is_plain = None, False, len(self.shape) == 1 and len(self.signature) == 1
+        arithmetic, has_run, is_plain = None, False, len(self.shape) == 1 and len(self.signature) == 1
         for self.axis, self.rows in _LAYOUTS if is_plain else _LAYOUTS[:1]:
             trial = self.trial(self.rows)
             if self.reads.tensors and self.shape != (shape := self._shape_from(self.reads.tensors)):
@@ -188,83 +198,83 @@ class Prober:
             if trial.output is not None:
                 with torch.no_grad():
                     found = (each for each in self.structures() if agree(trial.output, self.predict(each, trial)))
-                    recipe, has_run = next(found, None), True
-            if recipe:
+                    arithmetic, has_run = next(found, None), True
+            if arithmetic:
                 break
         if not has_run:
             raise Unrecognised("its forward refuses a probe of shape (batch, tokens, width), or writes into it")
         for name, shape in self.reads.tensors.items():
-            if name not in (recipe.weight, recipe.bias) if recipe else not self._fits(shape):
+            if name not in (arithmetic.weight, arithmetic.bias) if arithmetic else not self._fits(shape):
                 raise Unrecognised(f"its forward uses the tensor {name}, which is no weight or bias")
-        if recipe is None:
+        if arithmetic is None:
             raise Unrecognised("it does not compute an RMSNorm or a LayerNorm over the last axis or the channels")
-        if kind := self.surplus(recipe, trial):
+        if kind := self.surplus(arithmetic, trial):
             raise Unrecognised(f"its forward runs one {kind} more than an RMSNorm does")
         if "layer_norm" in self.observer.called:  # later code may count on it, to take a view
             order = "contiguous" if trial.output.is_contiguous() else "channels last"
-            return dataclasses.replace(recipe, fixed_order=order)
-        return recipe
+            return dataclasses.replace(arithmetic, fixed_order=order)
+        return arithmetic
 
-    def _exact_eps(self, recipe: Recipe) -> tuple[Recipe, dict[str, float]]:
+    def _exact_eps(self, arithmetic: Arithmetic) -> tuple[Arithmetic, dict[str, Any]]:
         """Torch 2.6 rounds eps to 16 bits. That is not held against it: the trials then use one that is exact."""
-        if "rms_norm" in self.observer.called and recipe.eps and self.reads.attributes.get("eps") == recipe.eps:
-            return dataclasses.replace(recipe, eps=2.0**-16), {"eps": 2.0**-16}
-        return recipe, {}
+        if "rms_norm" in self.observer.called and arithmetic.eps and self.reads.attributes.get("eps") == arithmetic.eps:
+            return dataclasses.replace(arithmetic, eps=2.0**-16), {"eps": 2.0**-16}
+        return arithmetic, {}
 
-    def _with_rounding(self, recipe: Recipe) -> Recipe:
-        exact, attributes = self._exact_eps(recipe)
+    def _with_rounding(self, arithmetic: Arithmetic) -> Arithmetic:
+        exact, attributes = self._exact_eps(arithmetic)
         rows = (*self.rows[:-1], max(7, 1024 // math.prod(self.shape)) | 1)
         trials = [self.trial(rows, (x, x, parameters), **attributes) for x, parameters in _USUAL_DTYPES]
         for is_exact, rounding, output, offset_is_rounded in itertools.product(
-            dict.fromkeys((recipe.is_exact, False)),
+            dict.fromkeys((arithmetic.is_exact, False)),
             ("once", "before_weight"),
             ("input", "promoted", "narrow weight"),
-            (False, True)[: 1 + bool(recipe.weight)],
+            (False, True) if arithmetic.weight else (False,),
         ):
             choice: Any = {"rounding": rounding, "output": output, "offset_is_rounded": offset_is_rounded}
             tried = dataclasses.replace(exact, is_exact=is_exact, **choice)
             # Squares that are taken in float16 overflow.
             if all(t.output is None or self.explains(tried, t) or (t.x.dtype == _F16 and not is_exact) for t in trials):
-                return dataclasses.replace(tried, eps=recipe.eps)
+                return dataclasses.replace(tried, eps=arithmetic.eps)
         raise Unrecognised("it is a norm in float32, but rounds in a way that the kernels do not")
 
-    def _with_its_calls(self, recipe: Recipe) -> Recipe:
+    def _with_its_calls(self, arithmetic: Arithmetic) -> Arithmetic:
         """Only a probe that ran and agreed lets such a call through."""
-        exact, attributes = self._exact_eps(recipe)
+        exact, attributes = self._exact_eps(arithmetic)
 
-        def agrees(rows: tuple[int, ...], dtypes: Any, shape: Any = None) -> bool:
+        def agrees(rows: tuple[int, ...], dtypes: Dtypes, shape: tuple[int, ...] | None = None) -> bool:
             tried = dataclasses.replace(exact, shape=shape) if shape else exact
             return self.explains(tried, self.trial(rows, dtypes, shape, **attributes)) and not (
                 self.observer.reads_mode
                 and not self.explains(tried, self.trial(rows, dtypes, shape, training=False, **attributes))
             )
 
-        has_parameters, is_gated = bool(recipe.weight or recipe.bias), len(self.signature) == 2
+        has_parameters, is_gated = bool(arithmetic.weight or arithmetic.bias), len(self.signature) == 2
         may_lack_gate = not is_gated or self.signature[1].default is None
-        every = [
-            each
-            for kinds in ((_F32, _BF16, _F16), (_F64,))
-            for each in itertools.product(
-                kinds, [*kinds * is_gated, *[None] * may_lack_gate], kinds if has_parameters else [None]
-            )
-        ]
+        every: list[Dtypes] = []
+        for family in ((_F32, _BF16, _F16), (_F64,)):
+            gates: list[torch.dtype | None] = list(family) if is_gated else []
+            if may_lack_gate:
+                gates.append(None)
+            every += itertools.product(family, gates, family if has_parameters else [None])
         dtypes = [each for each in every if agrees(self.rows, each)]
         if every[0] not in dtypes:
             raise Unrecognised("what it computes depends on its mode")
         # A forward that never looks at the shape cannot treat dtypes differently at another rank.
+        others = dtypes[1:] if self.observer.reads_shape else []
         ranks = [
             len(rows) + len(self.shape)
-            for rows in _ROWS[bool(self.axis) :]
-            if agrees(rows, dtypes[0]) and all(agrees(rows, each) for each in dtypes[1:] * self.observer.reads_shape)
+            for rows in (_ROWS[1:] if self.axis else _ROWS)
+            if agrees(rows, dtypes[0]) and all(agrees(rows, each) for each in others)
         ]
-        is_any_width = not (has_parameters or self.declared or recipe.group_size) and agrees(
+        is_any_width = not (has_parameters or self.declared or arithmetic.group_size) and agrees(
             self.rows, dtypes[0], (250,)
         )
         self.observer.autocasts = self.observer.autocast_matters
         widened = tuple(each for each in every if agrees(self.rows, each)) if self.observer.autocasts else None
         return dataclasses.replace(
-            recipe,
-            shape=None if is_any_width and not recipe.has_floor else recipe.shape,
+            arithmetic,
+            shape=None if is_any_width and not arithmetic.has_floor else arithmetic.shape,
             dtypes=tuple(dtypes),
             ranks=tuple(ranks),
             least_sizes=tuple((*key, least) for key, least in self.observer.least_sizes.items()),

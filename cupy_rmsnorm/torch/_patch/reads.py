@@ -1,4 +1,4 @@
-"""What a forward read besides its input: attributes, globals and closures. A recipe holds while they are unchanged."""
+"""What a forward read besides its input: attributes, globals and closures. Our probe holds until they change."""
 
 import copy
 import dis
@@ -16,7 +16,7 @@ _PLAIN = (type(None), numbers.Number, str, bytes, torch.dtype, torch.device, enu
 CONTAINERS = (list, dict, set)
 
 
-def is_plain_value(value: Any) -> bool:
+def is_plain_value(value: object) -> bool:
     return isinstance(value, _PLAIN) or (isinstance(value, tuple) and all(map(is_plain_value, value)))
 
 
@@ -26,7 +26,7 @@ def is_library(module_name: str | None) -> bool:
     return package in ("torch", "cupy_rmsnorm") or package in sys.stdlib_module_names
 
 
-def _follow(value: Any, path: tuple[str, ...]) -> Any:
+def _follow(value: object, path: tuple[str, ...]) -> object:
     for name in path:
         value = getattr(value, name, _ABSENT)
     return value
@@ -34,26 +34,26 @@ def _follow(value: Any, path: tuple[str, ...]) -> Any:
 
 class Reads:
     def __init__(self) -> None:
-        self.attributes: dict[str, Any] = {}  # by dotted path
+        self.attributes: dict[str, object] = {}  # by dotted path
         self.absent: set[str] = set()
         self.tensors: dict[str, tuple[int, ...]] = {}  # their shapes
         self.constants: list[float] = []  # written in the code
         # A globals dict or a closure's cell, the name in the dict, the attributes after that, and what was there.
-        self.outside: list[tuple[Any, str | None, tuple[str, ...], Any]] = []
-        self._cells: dict[types.CodeType, dict[str, Any]] = {}
+        self.outside: list[tuple[Any, str | None, tuple[str, ...], object]] = []
+        self._cells: dict[types.CodeType, dict[str, types.CellType]] = {}
         self._scanned: set[types.CodeType] = set()
 
-    def note(self, path: str, value: Any) -> None:
+    def note(self, path: str, value: object) -> None:
         self.attributes.setdefault(path, copy.copy(value) if isinstance(value, CONTAINERS) else value)
 
-    def may_call(self, function: Any) -> None:
+    def may_call(self, function: object) -> None:
         """A frame does not show its closure's cells, so they are noted when the function is first seen."""
         while isinstance(function := getattr(function, "__func__", function), types.FunctionType):
             code = function.__code__
             self._cells[code] = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
             function = getattr(function, "__wrapped__", None)
 
-    def scan(self, code: types.CodeType, names: dict[str, Any]) -> None:
+    def scan(self, code: types.CodeType, names: dict[str, object]) -> None:
         """Note each value that code with these globals can reach, whether or not this run takes that branch."""
         if code in self._scanned:
             return
@@ -67,7 +67,7 @@ class Reads:
             elif step.opname.endswith("_DEREF") and step.argval in cells:
                 self._reach(cells[step.argval], None, getattr(cells[step.argval], "cell_contents", None), later)
 
-    def _reach(self, holder: Any, name: str | None, value: Any, attributes: list[Any]) -> None:
+    def _reach(self, holder: object, name: str | None, value: object, attributes: list[str | None]) -> None:
         path: tuple[str, ...] = ()
         for attribute in attributes:
             if isinstance(value, types.ModuleType) and is_library(value.__name__):
@@ -94,7 +94,7 @@ class Watch:
         self._absent, self._outside = tuple(reads.absent), tuple(reads.outside)
         self.tensors = tuple(reads.tensors.items())
 
-    def settings_hold(self, module: Any) -> bool:
+    def settings_hold(self, module: torch.nn.Module) -> bool:
         try:
             if self._read(module)[:-2] != self._values:
                 return False
@@ -102,7 +102,7 @@ class Watch:
         except (AttributeError, RuntimeError, ValueError):  # it is gone, or has become an array
             return False
 
-    def settings_hold_traced(self, module: Any) -> bool:
+    def settings_hold_traced(self, module: torch.nn.Module) -> bool:
         """The same in steps that Dynamo follows, which makes them guards of the compiled code."""
         for number, path in enumerate(self._paths):
             is_method = path[-1] == "__func__" and path[0] not in module.__dict__
@@ -111,7 +111,7 @@ class Watch:
                 return False
         return self._rest_holds(module)
 
-    def _rest_holds(self, module: Any) -> bool:
+    def _rest_holds(self, module: torch.nn.Module) -> bool:
         for name in self._absent:
             if hasattr(module, name):
                 return False
@@ -121,5 +121,5 @@ class Watch:
         return True
 
 
-def _same(a: Any, b: Any) -> Any:
+def _same(a: object, b: object) -> bool:
     return a == b if isinstance(b, (int, float, str, tuple, torch.device, *CONTAINERS)) else a is b

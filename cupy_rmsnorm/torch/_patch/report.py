@@ -47,7 +47,7 @@ class Record:
 
 
 class Ledger(dict[Entry, bool]):
-    """What the fusion pass has looked at so far, and whether it fused it. An entry's name starts with its block's class."""
+    """What the fusion pass has looked at so far, and whether it fused it. A name starts with its block's class."""
 
     was_compiled = False  # by the user, so that its calls are not seen here
 

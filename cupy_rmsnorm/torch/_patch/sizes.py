@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 _MIB = 1 << 20
-# Without a gradient and with one. A smaller call waits for the host, and fusing it would save less in thousands of calls
-# than its trace costs once.
+# Without a gradient and with one. A smaller call waits for the host, and fusing it would save less in thousands of
+# calls than its trace costs once.
 WORTH_TRACING = (4 * _MIB, 1 * _MIB)
 # From here on the device is what a model waits for. Below it, a Python call of ours loses to one kernel of torch's.
 BOUND_BY_THE_DEVICE = 16 * _MIB

@@ -3,14 +3,14 @@
 import fnmatch
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, cast
+from typing import Literal
 
 import torch
 
 from ..._spec.options import one_of
-from .classes import FUSION, become, keepers_of_forward
+from .arithmetic import Settings
+from .classes import FUSION, ModuleClass, become, keepers_of_forward
 from .patched import Patched, adopt, patched_class, restore
-from .recipe import Settings
 from .report import Entry, PatchReport
 from .verdict import Verdict, judge, refusal
 
@@ -18,7 +18,7 @@ _NAMED_LIKE_A_NORM = re.compile(r"(?i)rms|norm(?!al)")
 
 
 def patch(
-    model: Any, *, memory_efficient: bool = False, layer_norms: bool = False, exact: bool = True,
+    model: object, *, memory_efficient: bool = False, layer_norms: bool = False, exact: bool = True,
     fuse: bool | Literal["always"] = False, exclude: str | Iterable[str] = (), cuda_graphs: bool = False,
 ) -> PatchReport:  # fmt: skip
     """Put every RMSNorm of a model, or of a diffusers pipeline, on our kernels, in place, and report what was done.
@@ -27,9 +27,9 @@ def patch(
     does and round as it does. Its parameters, hooks and state-dict keys stay as they are.
 
     `layer_norms` also takes LayerNorms, and `exact=False` norms that round otherwise in 16 bits. `fuse` implies
-    `layer_norms`, and folds into each norm what stands next to it, in calls that are large enough to gain; "always" does
-    so in every call. `cuda_graphs` implies `fuse`, and replays small calls that need no gradient, such as the steps of
-    `generate`. `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms
+    `layer_norms`, and folds into each norm what stands next to it, in calls that are large enough to gain; "always"
+    does so in every call. `cuda_graphs` implies `fuse`, and replays small calls that need no gradient, such as the
+    steps of `generate`. `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms
     ignore `memory_efficient`. A second call replaces the first.
     """
     layer_norms, exact = one_of("layer_norms", layer_norms, (False, True)), one_of("exact", exact, (False, True))
@@ -62,13 +62,13 @@ def _patch_norms(
     """The entries of those that were patched, and of those that were left."""
     patched, left = [], {}
     for name, module in _named_modules(roots):
-        original = cast(Any, module._unpatched_class if isinstance(module, Patched) else type(module))
+        original = module._unpatched_class if isinstance(module, Patched) else type(module)
         verdict = refusal(original, "it is excluded") if module in excluded else _verdict(module, original)
-        if (verdict := verdict.under(settings)).recipe:
+        if (verdict := verdict.under(settings)).arithmetic:
             adopt(module, verdict, settings)
             if not isinstance(module, Patched):
-                become(module, patched_class(original))
-            patched.append(Entry(name, original.__name__, verdict.recipe.summary(settings.memory_efficient)))
+                become(module, patched_class(original))  # type: ignore[arg-type]
+            patched.append(Entry(name, original.__name__, verdict.arithmetic.summary(settings.memory_efficient)))
         elif verdict.is_near or any(_NAMED_LIKE_A_NORM.search(each.__name__) for each in original.__mro__):
             left[module] = Entry(name, original.__name__, verdict.reason)
     # A wrapper such as AdaLN is named like a norm too, but the norm inside it has been taken.
@@ -78,7 +78,7 @@ def _patch_norms(
     return tuple(patched), tuple(not_wrappers)
 
 
-def unpatch(model: Any) -> None:
+def unpatch(model: object) -> None:
     """Undo `patch`."""
     for _, module in _named_modules(_roots(model)):
         if isinstance(module, Patched):
@@ -89,7 +89,7 @@ def unpatch(model: Any) -> None:
             blocks.restore(module)
 
 
-def _roots(model: Any) -> dict[str, torch.nn.Module]:
+def _roots(model: object) -> dict[str, torch.nn.Module]:
     if isinstance(model, torch.nn.Module):
         return {"": model}
     if not isinstance(components := getattr(model, "components", None), Mapping):
@@ -112,7 +112,7 @@ def _excluded(roots: Mapping[str, torch.nn.Module], patterns: list[str]) -> set[
     return excluded
 
 
-def _verdict(module: torch.nn.Module, original: Any) -> Verdict:
+def _verdict(module: torch.nn.Module, original: ModuleClass) -> Verdict:
     if isinstance(module, torch.jit.ScriptModule):
         return refusal(torch.nn.Module, "it has been compiled to TorchScript")
     if getattr(module, "runs_on_cupy_rmsnorm", False):

@@ -2,53 +2,60 @@
 
 import collections
 import inspect
+import itertools
 import logging
 import time
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._dispatch.internals import is_flattened
 from .agreement import isolated
+from .arithmetic import Arithmetic, Settings
+from .classes import ModuleClass
 from .observe import Observer, Unrecognised
 from .probe import Prober
 from .reads import Reads, Watch
-from .recipe import Recipe, Settings
 
 _log = logging.getLogger("cupy_rmsnorm")
 # Stands for a width that sharding hides, until the first call shows the true one. Usual group sizes divide it.
 _LIKELY_WIDTH = (7680,)
-_known: dict[Any, collections.deque["Verdict"]] = collections.defaultdict(lambda: collections.deque(maxlen=64))
+_numbers = itertools.count()
+_known: dict[object, collections.deque["Verdict"]] = collections.defaultdict(lambda: collections.deque(maxlen=64))
 
 
 class Verdict:
-    def __init__(self, original: Any, watch: Watch, recipe: Recipe | None, reason: str = "", is_near: bool = False):
-        """Without a recipe, `reason` says why, and `is_near` whether it is a norm all the same."""
-        self.forward, self.watch, self.recipe, self.reason, self.is_near = (
-            original.forward,
-            watch,
-            recipe,
-            reason,
-            is_near,
-        )
-        self.arguments = tuple(inspect.signature(self.forward).parameters)[1:] if recipe else ()
+    def __init__(
+        self,
+        original: ModuleClass,
+        watch: Watch,
+        arithmetic: Arithmetic | None,
+        reason: str = "",
+        is_near: bool = False,
+    ) -> None:
+        """Without an arithmetic, `reason` says why, and `is_near` whether it is a norm all the same."""
+        self.number = next(_numbers)
+        self.forward, self.watch, self.arithmetic = original.forward, watch, arithmetic
+        self.reason, self.is_near = reason, is_near
+        self.arguments = tuple(inspect.signature(self.forward).parameters)[1:] if arithmetic else ()
         self._original = original
         self._narrowed: dict[Settings, Verdict] = {}
 
     def under(self, settings: Settings) -> "Verdict":
         """Modules that are alike get one object, so that they share prepared calls and compiled code."""
-        if self.recipe is None or (allowed := self.recipe.under(settings)) is self.recipe:
+        if self.arithmetic is None or (allowed := self.arithmetic.under(settings)) is self.arithmetic:
             return self
-        recipe, reason = (None, allowed) if isinstance(allowed, str) else (allowed, "")
-        return self._narrowed.setdefault(settings, Verdict(self._original, self.watch, recipe, reason, True))
+        arithmetic, reason = (None, allowed) if isinstance(allowed, str) else (allowed, "")
+        return self._narrowed.setdefault(
+            settings, Verdict(self._original, self.watch, arithmetic, reason, is_near=True)
+        )
 
 
-def refusal(original: type, reason: str) -> Verdict:
+def refusal(original: ModuleClass, reason: str) -> Verdict:
     return Verdict(original, Watch(Reads()), None, reason)
 
 
-def judge(module: torch.nn.Module, original: Any, at_rest: bool) -> tuple[Verdict, bool]:
+def judge(module: torch.nn.Module, original: ModuleClass, at_rest: bool) -> tuple[Verdict, bool]:
     """The verdict on `original`'s forward with this module's attributes, and whether that took a probe.
 
     `at_rest`, outside a call, the module's tensors may be shards.
@@ -57,7 +64,7 @@ def judge(module: torch.nn.Module, original: Any, at_rest: bool) -> tuple[Verdic
     is_declared = isinstance(declared, (tuple, list)) and all(type(size) is int for size in declared)
     declared = tuple(declared) if is_declared else None  # type: ignore[arg-type]
 
-    def shape_of(tensor: Any) -> tuple[int, ...]:
+    def shape_of(tensor: Tensor) -> tuple[int, ...]:
         shape = tuple(getattr(tensor, "ds_shape", tensor.shape))  # ZeRO-3 keeps the true one there
         return declared or _LIKELY_WIDTH if at_rest and (is_flattened(tensor) or shape == (0,)) else shape
 
@@ -79,9 +86,9 @@ def judge(module: torch.nn.Module, original: Any, at_rest: bool) -> tuple[Verdic
 def _probe(observer: Observer, shapes: dict[str, tuple[int, ...]], declared: tuple[int, ...] | None) -> Verdict:
     prober, reads = Prober(observer, shapes, declared), observer.reads
     try:
-        recipe = prober.recipe()
+        arithmetic = prober.arithmetic()
     except Unrecognised as reason:
         return Verdict(observer.original, Watch(reads), None, str(reason), prober.is_norm)
     if not (watch := Watch(reads)).settings_hold(observer.module):
         return refusal(observer.original, "its forward changes a variable outside it")
-    return Verdict(observer.original, watch, recipe)
+    return Verdict(observer.original, watch, arithmetic)

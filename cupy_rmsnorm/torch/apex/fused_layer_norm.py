@@ -1,6 +1,7 @@
 """apex.normalization's names, arguments, rounding and state dicts, on our kernels."""
 
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -104,7 +105,9 @@ def manual_rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | Non
     """The result has a 16-bit weight's dtype, and is otherwise float32 or wider."""
     wide = torch.promote_types(input.dtype, torch.float32)
     is_narrow = weight is not None and weight.itemsize == 2
-    out_dtype = wide if weight is None else weight.dtype if is_narrow else torch.promote_types(wide, weight.dtype)
+    out_dtype = wide
+    if weight is not None:
+        out_dtype = weight.dtype if is_narrow else torch.promote_types(wide, weight.dtype)
     norm = _manual_norm(normalized_shape, eps, "before_weight" if is_narrow else "once", out_dtype)
     return normalize(norm, input, weight)[0]
 
@@ -116,14 +119,14 @@ class _Function:
         self._count, self._centered, self._mixed = tensor_count, centered, mixed
 
     @property
-    def forward(self) -> Any:
+    def forward(self) -> Callable[..., Tensor]:
         """With apex's signature, in which Megatron looks for `memory_efficient`."""
 
         def with_bias(
-            ctx: Any,
-            input: Any,
-            weight: Any,
-            bias: Any,
+            ctx: object,
+            input: Tensor,
+            weight: Tensor,
+            bias: Tensor,
             normalized_shape: Shape,
             eps: float,
             memory_efficient: bool = False,
@@ -131,14 +134,22 @@ class _Function:
             return self.apply(input, weight, bias, normalized_shape, eps, memory_efficient)
 
         def with_weight(
-            ctx: Any, input: Any, weight: Any, normalized_shape: Shape, eps: float, memory_efficient: bool = False
+            ctx: object,
+            input: Tensor,
+            weight: Tensor,
+            normalized_shape: Shape,
+            eps: float,
+            memory_efficient: bool = False,
         ) -> Tensor:
             return self.apply(input, weight, normalized_shape, eps, memory_efficient)
 
-        def bare(ctx: Any, input: Any, normalized_shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
+        def bare(
+            ctx: object, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False
+        ) -> Tensor:
             return self.apply(input, normalized_shape, eps, memory_efficient)
 
-        return (bare, with_weight, with_bias)[self._count - 1]
+        forwards: dict[int, Callable[..., Tensor]] = {1: bare, 2: with_weight, 3: with_bias}
+        return forwards[self._count]
 
     def apply(self, *arguments: Any) -> Tensor:
         """Takes the tensors, then normalized_shape, eps and optionally memory_efficient."""
@@ -208,7 +219,7 @@ class _Mixed(_Fused):
     _mixed = True
 
     def __init__(
-        self, normalized_shape: Shape, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any
+        self, normalized_shape: Shape, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: object
     ) -> None:
         if "elementwise_affine" in kwargs:
             warnings.warn(f"{type(self).__name__} always has a weight, and ignores elementwise_affine", stacklevel=2)

@@ -27,14 +27,13 @@ if TYPE_CHECKING:
 _log = logging.getLogger("cupy_rmsnorm")
 _TOO_SMALL = 'the call was too small to gain. Pass fuse="always" to fuse it all the same'
 _NO_VIEW = contextlib.nullcontext()
-_is_cache_type: dict[type, bool] = {}
 
 
 class _Route(NamedTuple):
     """Where to look for a call's graph."""
 
     shelf: Shelf
-    view: caches.View | None
+    view: caches.CacheView | None
     first: Tensor  # the first tensor among the arguments
     is_replayed: bool
 
@@ -64,8 +63,8 @@ class Block:
         if is_recorded and (checkpoint := checkpoints.current()):
             return self._call_in_checkpoint({"module": module, "args": args, "kwargs": kwargs}, checkpoint)
         # A small call of a small block has only a few microseconds to spare, so it is told before anything else.
-        first = args[0] if args and not self.fusion.replays else None
-        if type(first) is Tensor and not first.is_nested and sizes.bytes_of(first) < self._least_bytes[is_recorded]:
+        has_size = args and type(args[0]) is Tensor and not (self.fusion.replays or args[0].is_nested)
+        if has_size and args[0].nbytes < self._least_bytes[is_recorded] and args[0].is_floating_point():
             self.record.unfused[_TOO_SMALL] += 1
             return type(module).forward(module, *args, **kwargs)
         given = {"module": module, "args": args, "kwargs": kwargs}
@@ -129,8 +128,9 @@ class Block:
             raise Refusal("a tracer, a function transform or a torch mode was active", tries_parts=False)
         values = (*args, *kwargs.values())
         first = _first_tensor(values)
-        is_replayed = self.fusion.replays and self._suits_replay(module, first)
-        if sizes.bytes_of(first) < self._least_bytes[is_grad_enabled()]:
+        size = sizes.bytes_of(first)
+        is_replayed = self.fusion.replays and self._suits_replay(module, first, size)
+        if size < self._least_bytes[is_grad_enabled()]:
             if not is_replayed:
                 raise Refusal(_TOO_SMALL, tries_parts=False)
             self._check_repeats(first.shape)
@@ -141,13 +141,13 @@ class Block:
             hooked = f"{self.name}.{inventory.hooked}".lstrip(".")
             raise Refusal(f"{hooked} has a hook. Remove it to fuse that block")
         types = tuple(map(type, values))
-        cache = _cache_among(values, types)
-        view = None if cache is None else caches.View(cache, inventory.layer_index)
+        position = _position_of_cache(types)
+        view = None if position is None else caches.CacheView(values[position], inventory.layer_index)
         ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
         return _Route(build.shelves[_modes(module), types, ones, view and view.outline], view, first, is_replayed)
 
-    def _suits_replay(self, module: Module, first: Tensor) -> bool:
-        if sizes.bytes_of(first) > sizes.MOST_REPLAYED or not replay.can_replay(first.device):
+    def _suits_replay(self, module: Module, first: Tensor, size: int) -> bool:
+        if size > sizes.MOST_REPLAYED or not replay.can_replay(first.device):
             reason = "the call was large, so the host keeps up with the device"
         elif is_grad_enabled() and (first.requires_grad or any(each.requires_grad for each in module.parameters())):
             reason = replay.NEEDS_GRADIENT
@@ -158,18 +158,20 @@ class Block:
 
     def _check_repeats(self, shape: torch.Size) -> None:
         """A small call is worth a trace only for the sake of replays, and a prompt's length seldom comes again."""
+        is_recent = shape in self._recent_shapes
+        self._recent_shapes.append(shape)
         if shape in self._repeated_shapes:
             return
-        is_new = shape not in self._recent_shapes
-        self._recent_shapes.append(shape)
-        if is_new:
+        if not is_recent:
             raise Refusal("its shape was new. A small call is replayed once its shape comes again", tries_parts=False)
         self._repeated_shapes.append(shape)
 
     def _inventory_of(self, module: Module) -> tuple[Inventory, Build]:
-        if self._inventory is None or self._build is None or not self._inventory.holds():
+        if self._inventory is None or self._build is None or not (self._inventory.holds() and self._build.code.holds()):
             self._inventory = Inventory(module, is_block_forward)
-            self._build = self.fusion.builds.setdefault(self._inventory.build, Build(self.class_name))
+            self._build = self.fusion.builds.setdefault(
+                self._inventory.build, Build(self.class_name, self._inventory.code)
+            )
         return self._inventory, self._build
 
     def _graph_for(self, given: Arguments, route: _Route) -> BlockGraph:
@@ -259,11 +261,6 @@ def _modes(module: Module) -> Hashable:
     return module.training, is_grad_enabled(), torch.is_autocast_enabled(), internals.attention_backends()
 
 
-def _cache_among(values: tuple[object, ...], types: tuple[type, ...]) -> object | None:
-    for value, each in zip(values, types, strict=True):
-        is_cache = _is_cache_type.get(each)
-        if is_cache is None:
-            is_cache = _is_cache_type[each] = caches.is_cache(value)
-        if is_cache:
-            return value
-    return None
+@functools.lru_cache(maxsize=256)
+def _position_of_cache(types: tuple[type, ...]) -> int | None:
+    return next((position for position, each in enumerate(types) if caches.is_cache(each)), None)

@@ -5,7 +5,7 @@ and take a graph for every block. So while a graph runs, the list is swapped for
 Dynamo traces the cache's own methods, and what they set is set on the real cache and the real layer.
 """
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -18,9 +18,9 @@ _KNOWN = ("DynamicCache", "StaticCache")
 _PAIR = "EncoderDecoderCache"
 
 
-def is_cache(value: object) -> bool:
-    """Of any kind. `View` says whether it can be served."""
-    return any(each.__module__ == _HOME and each.__name__ == "Cache" for each in type(value).__mro__)
+def is_cache(kind: type) -> bool:
+    """Of any kind. `CacheView` says whether it can be served."""
+    return any(each.__module__ == _HOME and each.__name__ == "Cache" for each in kind.__mro__)
 
 
 def _refuse_other_layer() -> NoReturn:  # type: ignore[misc]
@@ -63,7 +63,7 @@ class OneFlag:
         self.flag = flag
 
 
-class View:
+class CacheView:
     """Inside a `with`, the cache shows only one layer."""
 
     def __init__(self, cache: Any, index: int | None) -> None:
@@ -86,7 +86,7 @@ class View:
         return [layers[self.index] for layers in self._lists if self.index < len(layers)]
 
     @property
-    def outline(self) -> Hashable:
+    def outline(self) -> tuple[object, ...]:
         return tuple([(type(layer), getattr(layer, "is_initialized", None)) for layer in self.layers])
 
     def tensors(self) -> list[Tensor]:

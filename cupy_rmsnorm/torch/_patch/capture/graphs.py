@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._dispatch import internals
-from ..fusion.values import example
+from ..._dispatch.internals import example_of
 from . import modes, tracing
 from .arguments import varying_axes
+from .inventory import CodeWatch
 from .pieces import Inputs
 from .refusal import Refusal
 from .replay import Replayable
@@ -79,18 +80,15 @@ class Shelf:
 def _subject_of(test: str) -> str:
     """What a guard reads, as a user would write it."""
     source = re.search(r"[LG]\[[\w.'\[\]]+", test)
-    words = (
-        re.findall(r"[A-Za-z]\w*", re.sub(r"^L\['\w+'\]|\._(modules|parameters|buffers)", "", source[0]))
-        if source
-        else []
-    )
-    return f"`{'.'.join(words)}`" if words else "an argument"
+    path = internals.dotted_path(source[0]) if source else ""
+    return f"`{path}`" if path else "an argument"
 
 
 class Build:
     """Blocks that are built alike: of the same classes, with parameters of the same shapes."""
 
-    def __init__(self, class_name: str) -> None:
+    def __init__(self, class_name: str, code: CodeWatch) -> None:
+        self.code = code  # one for all of them, which is then in the processor's cache
         self.shelves: dict[Hashable, Shelf] = collections.defaultdict(Shelf)
         self._name = f"{class_name}_{next(_numbers)}"
         self._traces = 0
@@ -111,7 +109,7 @@ class Build:
         weights = [
             node
             for node in _placeholders_for([*module.parameters(), *module.buffers()], trace)
-            if not internals.symbols_of(example(node))
+            if not internals.symbols_of(example_of(node))
         ]
         first = next(iter(_placeholders_for(given[:1], trace)), None)
         graph = BlockGraph(function, trace, Inputs(first, weights, _placeholders_for(cached, trace)))

@@ -3,13 +3,13 @@
 import itertools
 import operator
 import types
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 
 from torch.nn import Module
 
 from ..._dispatch.internals import CHILDREN, HOOKS
 
-_hooks_and_children = operator.itemgetter(*HOOKS, CHILDREN)
+_hooks = operator.itemgetter(*HOOKS)
 _children = operator.itemgetter(CHILDREN)
 _INDEX_NAMES = ("layer_idx", "layer_id", "layer_index", "layer_number")
 _NEVER_TRACED = ("reset_parameters", "extra_repr")
@@ -23,26 +23,30 @@ class Inventory:
         below = named[1:]
         self._block, self._block_children = vars(block), dict(_children(vars(block)))
         self._attributes = [vars(module) for _, module in below]
-        self._held = [tuple(map(dict, _hooks_and_children(each))) for each in self._attributes]
+        self._children = [dict(_children(each)) for each in self._attributes]
+        self._has_hooks = self._find_hooks()
         self._forwards = self._own_forwards()
-        self._code = CodeWatch(_classes_in(module for _, module in named))
+        self.code = CodeWatch(_classes_in(module for _, module in named))
         self.modules = [module for _, module in below]
         # The block's own hooks run around its forward, and so outside the graph.
         self.hooked = next((name for name, module in below if _has_hook(module, is_ours)), None)
         self.layer_index = _layer_index(module for _, module in named)
         shapes = tuple((name, each.shape) for name, each in block.named_parameters())
-        self.build: Hashable = tuple(type(module) for _, module in named), shapes, self._code.functions
+        self.build: object = tuple(type(module) for _, module in named), shapes, self.code.functions
+
+    def _find_hooks(self) -> list[bool]:
+        return list(map(any, map(_hooks, self._attributes)))
 
     def _own_forwards(self) -> list[object]:
         return list(map(dict.get, self._attributes, itertools.repeat("forward")))
 
     def holds(self) -> bool:
-        """It runs on every call, so each walk is one that Python makes in C."""
+        """Of all but the code. It runs on every call, so each walk is one that Python makes in C."""
         return (
-            list(map(_hooks_and_children, self._attributes)) == self._held
+            self._find_hooks() == self._has_hooks
+            and list(map(_children, self._attributes)) == self._children
             and _children(self._block) == self._block_children
             and self._own_forwards() == self._forwards
-            and self._code.holds()
         )
 
 
@@ -51,7 +55,7 @@ class CodeWatch:
 
     def __init__(self, classes: Iterable[type]) -> None:
         self._classes = types.SimpleNamespace()
-        paths = []
+        paths: list[str] = []
         for number, each in enumerate(dict.fromkeys(classes)):
             setattr(self._classes, f"class_{number}", each)
             for name in _methods_of(each):

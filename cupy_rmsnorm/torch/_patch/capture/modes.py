@@ -13,17 +13,17 @@ import torch
 from torch.fx import Graph, Node
 
 from ..._dispatch.internals import mode_switches
-from ..fusion.operations import Kind, kind_of
+from ..fusion.operations import NodeKind, kind_of
 
 
-class _Entered(threading.local):
+class _OpenAutocasts(threading.local):
     """The autocasts that graphs have entered on this thread and not yet left, innermost last."""
 
     def __init__(self) -> None:
         self.stack: list[contextlib.ExitStack] = []
 
 
-_entered = _Entered()
+_entered = _OpenAutocasts()
 
 
 def track(graph: Graph) -> None:
@@ -37,7 +37,7 @@ def track(graph: Graph) -> None:
 
 
 def is_switch(node: Node) -> bool:
-    return kind_of(node) is Kind.MODE or node.target in (_enter_autocast, _exit_autocast)
+    return kind_of(node) is NodeKind.MODE or node.target in (_enter_autocast, _exit_autocast)
 
 
 def leaving_modes(graph: Graph, forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Cutting a block's graph into the pieces that a CUDA graph can replay, with all else left to run eagerly in between."""
+"""Cutting a block's graph into the pieces that a CUDA graph can replay. All else runs eagerly in between."""
 
 import contextlib
 import itertools
@@ -12,10 +12,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.nn import Module
 
-from ..._dispatch.internals import symbols_of
+from ..._dispatch.internals import example_of, symbols_of
 from ..fusion.memory import inputs_memory, joint_memory, memory_of, outputs_memory, written_memory
-from ..fusion.operations import Kind, is_foreign_operator, kind_of, launches_kernel, name_of, written_by
-from ..fusion.values import example
+from ..fusion.operations import NodeKind, is_foreign_operator, kind_of, launches_kernel, name_of, written_by
 from . import modes
 
 # A replay, with the copies of its inputs, takes the host about as long as this many launches.
@@ -102,24 +101,24 @@ def cut(module: GraphModule, inputs: Inputs, waiting: Collection[Node]) -> Cut:
 class _Judge:
     def __init__(self, graph: Graph, inputs: Inputs, waiting: Collection[Node]) -> None:
         placeholders = graph.find_nodes(op="placeholder")
-        tensors = [node for node in placeholders if isinstance(example(node), Tensor)]
+        tensors = [node for node in placeholders if isinstance(example_of(node), Tensor)]
         first = inputs.first or tensors[0]
         # In a block with state, every size but the first argument's may differ at the next step.
         has_state = bool(inputs.cached) or any(map(_is_appended_to, tensors))
-        self._fixed = symbols_of([example(node) for node in ([first] if has_state else tensors)])
-        self._known = symbols_of([example(node) for node in placeholders])
+        self._fixed = symbols_of([example_of(node) for node in ([first] if has_state else tensors)])
+        self._known = symbols_of([example_of(node) for node in placeholders])
         self._state = joint_memory(inputs.cached) | (written_memory(graph.nodes) & inputs_memory(graph))
-        self._device, self._waiting = example(first).device, waiting
+        self._device, self._waiting = example_of(first).device, waiting
 
     def why_eager(self, node: Node) -> str | None:
         around = [node, *node.all_input_nodes]
-        symbols = symbols_of([example(each) for each in around])
+        symbols = symbols_of([example_of(each) for each in around])
         # A size that no input has was read from a tensor's values.
         if node in self._waiting or name_of(node) in ("item", "tolist") or not symbols <= self._known:
             return "waits for the device"
         if joint_memory(around) & self._state or not symbols <= self._fixed:
             return "touches the cache, or another tensor that changes"
-        if kind_of(node) is Kind.RANDOM:
+        if kind_of(node) is NodeKind.RANDOM:
             return "draws random numbers"
         is_elsewhere = any(tensor.device != self._device for each in around for tensor in _tensors_of(each))
         return "cannot be captured" if modes.is_switch(node) or is_foreign_operator(node) or is_elsewhere else None
@@ -128,11 +127,11 @@ class _Judge:
 def _is_appended_to(placeholder: Node) -> bool:
     """As keys are that a model passes in and gets back as plain tensors."""
     returned = outputs_memory(placeholder.graph)
-    return any(kind_of(user) is Kind.JOIN and memory_of(user) & returned for user in placeholder.users)
+    return any(kind_of(user) is NodeKind.JOIN and memory_of(user) & returned for user in placeholder.users)
 
 
 def _tensors_of(node: Node) -> list[Tensor]:
-    results = example(node) if isinstance(example(node), (tuple, list)) else [example(node)]
+    results = example_of(node) if isinstance(example_of(node), (tuple, list)) else [example_of(node)]
     return [each for each in results if isinstance(each, Tensor)]
 
 
@@ -153,12 +152,12 @@ def _also_eager(nodes: Sequence[Node], runs: Sequence[Sequence[Node]]) -> dict[N
 
 
 def _gives_tensors(node: Node) -> bool:
-    is_norm = kind_of(node) is Kind.OURS and example(node) is None
-    return is_norm or (isinstance(example(node), (tuple, list)) and bool(_tensors_of(node)))
+    is_norm = kind_of(node) is NodeKind.OURS and example_of(node) is None
+    return is_norm or (isinstance(example_of(node), (tuple, list)) and bool(_tensors_of(node)))
 
 
 def _written_across_pieces(nodes: Sequence[Node], runs: Sequence[Sequence[Node]]) -> list[Node]:
-    """A piece works on copies. So all that touch a tensor which is written in place must be in one piece, or in none."""
+    """A piece works on copies. So all that touch a tensor written in place must be in one piece, or in none."""
     piece_of = {node: number for number, run in enumerate(runs) for node in run}
     for target in (each for node in nodes for each in written_by(node)):
         touching = [node for node in nodes if joint_memory([node, *node.all_input_nodes]) & memory_of(target)]

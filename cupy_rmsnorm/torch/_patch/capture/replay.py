@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ..._dispatch import internals
-from ..fusion.values import example
+from ..._dispatch.internals import example_of
 from ..report import Record
 from . import pieces
 from .pieces import Cut, Inputs
@@ -71,7 +71,7 @@ def _side_stream(device: torch.device, stream: int) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def _fit_to_capture() -> Iterator[None]:
-    """Autocast's copies of the weights die with its `with`. A collection might free a CUDA graph, ending the capture."""
+    """Autocast's copies of the weights die with its `with`. Collecting a CUDA graph would end the capture."""
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
@@ -141,7 +141,7 @@ class Replayable:
         self.forward, self._module, self._inputs = forward, module, inputs
         self.weights = frozenset(inputs.weights)
         self.cut: Cut | None = None
-        is_recorded = any(getattr(example(node), "grad_fn", None) for node in module.graph.nodes)
+        is_recorded = any(getattr(example_of(node), "grad_fn", None) for node in module.graph.nodes)
         self.objection = NEEDS_GRADIENT if is_recorded or (torch.is_grad_enabled() and _has_leaves(module)) else None
 
     def rehearse(self, inputs: Sequence[Any]) -> Any:
@@ -152,9 +152,9 @@ class Replayable:
         positions = [position for position, node in enumerate(placeholders) if node in read]
         tensors = [position for position in positions if isinstance(inputs[position], Tensor)]
         weights = [position for position in tensors if placeholders[position] in self.weights]
-        self._weights_of = _picker(weights)
-        self._copied_of = _picker([position for position in tensors if position not in weights])
-        self._numbers_of = _picker([position for position in positions if position not in tensors])
+        self._weights_of = _items_at(weights)
+        self._copied_of = _items_at([position for position in tensors if position not in weights])
+        self._numbers_of = _items_at([position for position in positions if position not in tensors])
         if not cut.pieces:
             self.objection = "too little of it can be captured"
         self.cut = cut
@@ -172,10 +172,10 @@ class Replayable:
 
 
 def _has_leaves(module: GraphModule) -> bool:
-    return any(getattr(example(node), "requires_grad", False) for node in module.graph.find_nodes(op="placeholder"))
+    return any(getattr(example_of(node), "requires_grad", False) for node in module.graph.find_nodes(op="placeholder"))
 
 
-def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def _items_at(positions: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     if len(positions) > 1:
         return operator.itemgetter(*positions)
     return lambda values: tuple([values[position] for position in positions])

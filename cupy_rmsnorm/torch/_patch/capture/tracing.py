@@ -22,7 +22,8 @@ from ..._dispatch import internals
 from ..classes import capturing
 from ..fusion import fuse, inductor
 from ..fusion.memory import inputs_memory, written_memory
-from ..fusion.operations import Kind, kind_of, launches_kernel, name_of
+from ..fusion.operations import NodeKind, kind_of, launches_kernel, name_of
+from ..patched import STATE
 from ..report import Finding
 from . import modes
 from .refusal import Refusal
@@ -44,7 +45,7 @@ _BLIND_TO_FLOATS = {
     "add",
     "add_",
 }
-# Every other package takes its eager branches. `kernels` asks only to find the same function by a way that can be traced.
+# Every other package takes its eager branches. `kernels` asks only to find the same function in a traceable way.
 _KNOW_OF_THE_TRACE = ("torch", "cupy_rmsnorm", "kernels")
 
 
@@ -88,11 +89,11 @@ class _Tracer:
         if internals.trace_drew_python_random_numbers():
             self.refuse("it draws random numbers with Python's `random`")
         for node in graph.nodes:
-            if kind_of(node) in (Kind.UNKNOWN, Kind.TRANSFORM):
+            if kind_of(node) in (NodeKind.UNKNOWN, NodeKind.TRANSFORM):
                 self.refuse(_objection_to(node))
         launches = sum(map(launches_kernel, graph.nodes))
         findings = fuse(graph, runs_eagerly=True)
-        is_random = any(kind_of(node) is Kind.RANDOM for node in graph.nodes)
+        is_random = any(kind_of(node) is NodeKind.RANDOM for node in graph.nodes)
         writes_inputs = bool(written_memory(graph.nodes) & inputs_memory(graph))
         saved = launches - sum(map(launches_kernel, graph.nodes))
         modes.track(graph)
@@ -106,16 +107,22 @@ def _takes_eager_branches(module_name: str) -> bool:
     return module_name.partition(".")[0] not in _KNOW_OF_THE_TRACE
 
 
+def _can_change(source: str) -> bool:
+    """Half of a block's guards would be on this package's own code, and on the insides of its norms' verdicts.
+
+    The first does not change, and a norm's `identity` stands for the second. What a verdict watches outside does.
+    """
+    if f".{STATE}" in source:
+        return source.endswith((".identity", STATE)) or "._outside" in source or ".forward" in source
+    return "__import_cupy_rmsnorm" not in source or "].torch" in source
+
+
 def _stop(*_: object) -> NoReturn:
     raise _Traced
 
 
 def _objection_to(node: Node) -> str:
-    plain_words = {
-        "tag_activation_checkpoint": "a checkpoint",
-        "autograd_function_apply": "an autograd.Function",
-        "cupy_rmsnorm::block": "one of te's blocks",
-    }
+    plain_words = internals.HIGHER_ORDER_NAMES | {"cupy_rmsnorm::block": "one of te's blocks"}
     return f"it calls {plain_words.get(name_of(node), name_of(node))}, which a graph cannot repeat exactly"
 
 
@@ -148,10 +155,10 @@ def trace(
     """Nothing of the block runs, and nothing is changed. Raises a Refusal if no graph can stand for the call."""
     if internals.dynamo_is_disabled():
         raise Refusal("Dynamo is disabled, as by TORCH_COMPILE_DISABLE", tries_parts=False)
-    tracer = _Tracer()
+    tracer, options = _Tracer(), internals.keeping_guards(_can_change)
     try:
         with _tracing(tracer, symbolic_axes):
-            torch.compile(function, backend=tracer.backend, fullgraph=True)(*call)
+            torch.compile(function, backend=tracer.backend, fullgraph=True, options=options)(*call)
     except _Traced:
         found, tracer.trace = tracer.trace, None  # Dynamo keeps the backend, and so the tracer
         assert found is not None

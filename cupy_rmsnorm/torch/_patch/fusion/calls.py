@@ -10,13 +10,13 @@ from ..._dispatch.activation import Activation
 from ..._dispatch.autograd import dense
 from ..._dispatch.eager import norm_beside_residual
 from ..._dispatch.internals import direct_apply, is_transformed, is_watched
-from ..._dispatch.norm import Norm
+from ..._dispatch.norm import NormSettings
 from ..._dispatch.route import normalize
 
 
 def fused_norm(options: str, axis: int, size: int, **tensors: Tensor) -> Sequence[Tensor]:
     """`axis` is one of those that are normalised, and `size` is x's along it."""
-    return normalize(Norm((size,), options, axis), **tensors)
+    return normalize(NormSettings((size,), options, axis), **tensors)
 
 
 def gated_activation(curve: str, a: Tensor, b: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 import torch
 from torch.fx import Node
 
+from ..._dispatch.internals import example_of
 from .memory import inputs_memory, joint_memory, written_memory
-from .operations import Kind, kind_of
+from .operations import NodeKind, kind_of
 from .rewrite import Refused, Rewrite
-from .values import example, is_tensor, value
+from .values import is_tensor, value
 
 
 def between(first: Node, last: Node) -> list[Node]:
@@ -30,7 +31,7 @@ def check_order(rewrite: Rewrite, new: Sequence[Node], point: Node) -> None:
         raise Refused("the sum is read before the norm's other inputs are known")
     span = between(old[0], max(old[-1], point)) if old[0] < point else []
     others = [node for node in span if node not in old and node not in new]
-    if any(kind_of(node) in (Kind.MODE, Kind.UNKNOWN) for node in others):
+    if any(kind_of(node) in (NodeKind.MODE, NodeKind.UNKNOWN) for node in others):
         raise Refused("a change of mode, or a call that may make one, comes in between")
     written, touched = written_memory(others), joint_memory([*inputs_of(old), *old])
     given = inputs_memory(point.graph)  # the caller may pass tensors that share memory
@@ -42,9 +43,9 @@ def check_numbers(rewrite: Rewrite) -> None:
     """A probe sees one value of a number that changes from call to call. Only a reshape means the same for all."""
     for node in rewrite.old:
         for each in node.all_input_nodes:
-            is_symbolic = isinstance(example(each), (torch.SymInt, torch.SymFloat, torch.SymBool))
-            is_computed = example(each) is None and kind_of(each) is Kind.ARITHMETIC and not is_tensor(each)
-            if (is_symbolic or is_computed) and kind_of(node) is not Kind.RESHAPE:
+            is_symbolic = isinstance(example_of(each), (torch.SymInt, torch.SymFloat, torch.SymBool))
+            is_computed = example_of(each) is None and kind_of(each) is NodeKind.ARITHMETIC and not is_tensor(each)
+            if (is_symbolic or is_computed) and kind_of(node) is not NodeKind.RESHAPE:
                 raise Refused("it uses a number that changes from call to call")
 
 

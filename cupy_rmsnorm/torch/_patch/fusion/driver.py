@@ -9,7 +9,7 @@ from ..agreement import isolated
 from ..report import Finding
 from . import checks
 from .memory import Memory, inputs_memory, joint_memory, memory_of, outputs_memory, share_memory
-from .operations import Kind, hides_shapes, kind_of, name_of
+from .operations import NodeKind, hides_shapes, kind_of, name_of
 from .probe import probe
 from .rewrite import Refused, Rewrite
 from .rules import RULES
@@ -102,12 +102,12 @@ class _Driver:
                 self.graph.erase_node(node)
 
     def protect_saved_inputs(self) -> None:
-        """Backward gets a copy of whatever the caller can still change in place, and the block's own code would not save.
+        """Backward gets a copy of what the caller can still change in place, if the block's own code did not save it.
 
         What is normalised is too large for that. A norm saves it with plain `patch` too.
         """
         exposed = self._saved_only_by_us & (inputs_memory(self.graph) | outputs_memory(self.graph))
-        for node in [node for node in self.graph.nodes if kind_of(node) is Kind.OURS]:
+        for node in [node for node in self.graph.nodes if kind_of(node) is NodeKind.OURS]:
             spared = [node.kwargs.get(name) for name in _ALWAYS_SAVED]
             spared.append(node.kwargs.get("residual", node.kwargs.get("x")))
             for operand in node.all_input_nodes:

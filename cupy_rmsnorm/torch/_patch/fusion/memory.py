@@ -5,8 +5,8 @@ from collections.abc import Collection, Hashable, Iterable
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .operations import Kind, kind_of, name_of, written_by
-from .values import example
+from ..._dispatch.internals import example_of
+from .operations import NodeKind, kind_of, name_of, written_by
 
 Memory = frozenset[Hashable]
 # Whether these return their input or a copy depends on its strides, which an example only predicts.
@@ -17,8 +17,8 @@ _MEMORY = "cupy_rmsnorm_memory"
 def memory_of(node: Node) -> Memory:
     """Tokens for the storages that its result may lie in. Two tensors can alias only if they share a token."""
     if _MEMORY not in node.meta:
-        own = _storages(example(node)) or frozenset([node])
-        sources = [each for each in node.all_input_nodes if _storages(example(each)) & own]
+        own = _storages(example_of(node)) or frozenset([node])
+        sources = [each for each in node.all_input_nodes if _storages(example_of(each)) & own]
         if _may_return_its_input(node):
             sources += node.all_input_nodes[:1]
         node.meta[_MEMORY] = own.union(*map(memory_of, sources))
@@ -38,9 +38,9 @@ def _storages(result: object) -> Memory:
 
 
 def _may_return_its_input(node: Node) -> bool:
-    if example(node) is None:  # it is one of ours
-        return kind_of(node) in (Kind.RESHAPE, Kind.PERMUTE, Kind.PART, Kind.PLAIN)
-    return name_of(node) in _COPIES_BY_LAYOUT or "memory_format" in node.kwargs or kind_of(node) is Kind.RANDOM
+    if example_of(node) is None:  # it is one of ours
+        return kind_of(node) in (NodeKind.RESHAPE, NodeKind.PERMUTE, NodeKind.PART, NodeKind.PLAIN)
+    return name_of(node) in _COPIES_BY_LAYOUT or "memory_format" in node.kwargs or kind_of(node) is NodeKind.RANDOM
 
 
 def joint_memory(nodes: Iterable[Node]) -> Memory:

@@ -16,7 +16,7 @@ from . import calls
 _OPERATION = "cupy_rmsnorm_operation"
 
 
-class Kind(enum.Enum):
+class NodeKind(enum.Enum):
     BOUNDARY = "an input, a constant or the output"
     RESHAPE = "the same elements in the same order"
     PERMUTE = "the same elements, with the axes in another order"
@@ -34,21 +34,21 @@ class Kind(enum.Enum):
 
 
 _NAMES = {
-    Kind.RESHAPE: "view reshape unflatten flatten squeeze unsqueeze",
-    Kind.PERMUTE: "transpose permute movedim",
-    Kind.CAST: "to type type_as float double half bfloat16 contiguous",
-    Kind.PART: "getitem chunk split split_with_sizes unbind narrow",
-    Kind.JOIN: "cat concat stack",
-    Kind.ARITHMETIC: "add sub mul neg",
-    Kind.SIZE: "size sym_size",
-    Kind.RANDOM: (
+    NodeKind.RESHAPE: "view reshape unflatten flatten squeeze unsqueeze",
+    NodeKind.PERMUTE: "transpose permute movedim",
+    NodeKind.CAST: "to type type_as float double half bfloat16 contiguous",
+    NodeKind.PART: "getitem chunk split split_with_sizes unbind narrow",
+    NodeKind.JOIN: "cat concat stack",
+    NodeKind.ARITHMETIC: "add sub mul neg",
+    NodeKind.SIZE: "size sym_size",
+    NodeKind.RANDOM: (
         "dropout dropout_ dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout rrelu gumbel_softmax "
         "rand rand_like randn randn_like randint randint_like randperm bernoulli multinomial normal poisson "
         "bernoulli_ normal_ uniform_ random_ exponential_ cauchy_ geometric_ log_normal_ scaled_dot_product_attention "
         "multi_head_attention_forward"
     ),
     # These act on autograd, on the process or on the host's memory, or stop the program.
-    Kind.UNKNOWN: "backward register_hook retain_grad requires_grad_ detach_ numpy record_stream pin_memory",
+    NodeKind.UNKNOWN: "backward register_hook retain_grad requires_grad_ detach_ numpy record_stream pin_memory",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _IN_PLACE_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"}
@@ -65,14 +65,14 @@ _ON_NUMBERS += (torch.sym_not, torch.sym_sum, torch.sym_ite, torch.sym_sqrt, tor
 
 
 class Operation(NamedTuple):
-    kind: Kind
+    kind: NodeKind
     name: str = ""  # of the method or the function, without surrounding double underscores
 
 
 def operation(node: object) -> Operation:
     """Anything but a node counts as a boundary, so that a rule may ask about any argument."""
     if not isinstance(node, Node) or node.op in ("placeholder", "get_attr", "output"):
-        return Operation(Kind.BOUNDARY)
+        return Operation(NodeKind.BOUNDARY)
     known_target, known = node.meta.get(_OPERATION, (None, None))
     if known is None or known_target is not node.target:
         known = _classified(node)
@@ -80,7 +80,7 @@ def operation(node: object) -> Operation:
     return known  # type: ignore[no-any-return]
 
 
-def kind_of(node: object) -> Kind:
+def kind_of(node: object) -> NodeKind:
     return operation(node).kind
 
 
@@ -97,29 +97,31 @@ def _classified(node: Node) -> Operation:
     if node.op == "call_method" and isinstance(target, str):
         is_dunder = target.startswith("__") and target.endswith("__")
         is_public = hasattr(Tensor, target) and (is_dunder or not target.startswith("_"))
-        return _by_name(node, target[2:-2] if is_dunder else target) if is_public else Operation(Kind.UNKNOWN, target)
+        return (
+            _by_name(node, target[2:-2] if is_dunder else target) if is_public else Operation(NodeKind.UNKNOWN, target)
+        )
     name = getattr(target, "__name__", str(target))
     if node.op != "call_function":
-        return Operation(Kind.UNKNOWN, name)
+        return Operation(NodeKind.UNKNOWN, name)
     if any(target is each for each in calls.ALL):
-        return Operation(Kind.OURS, name)
+        return Operation(NodeKind.OURS, name)
     if any(target is each for each in internals.mode_switches()):
-        return Operation(Kind.MODE, name)
+        return Operation(NodeKind.MODE, name)
     if name in internals.TRANSFORM_ENTRIES:
-        return Operation(Kind.TRANSFORM, name)
+        return Operation(NodeKind.TRANSFORM, name)
     if qualified := internals.operator_name(target):
         return _registered(qualified)
     if _is_plain_function(target, name):
         return _by_name(node, name)
-    return Operation(Kind.UNKNOWN, name)
+    return Operation(NodeKind.UNKNOWN, name)
 
 
 def _by_name(node: Node, name: str) -> Operation:
-    kind = _KINDS.get(name, Kind.PLAIN)
+    kind = _KINDS.get(name, NodeKind.PLAIN)
     if name in _PROBABILITIES:
         is_off = name == "dropout" and argument(node, 2, "training") is False
         if is_off or argument(node, *_PROBABILITIES[name]) == 0:
-            kind = Kind.PLAIN
+            kind = NodeKind.PLAIN
     return Operation(kind, name)
 
 
@@ -127,12 +129,12 @@ def _registered(qualified: str) -> Operation:
     """Its name keeps the namespace, so that no rule takes it for the method that has other arguments."""
     namespace, _, name = qualified.partition("::")
     if namespace == "aten" and name == "sym_size":
-        return Operation(Kind.SIZE, name)
+        return Operation(NodeKind.SIZE, name)
     # A compiled te block keeps no state between calls, where the eager one does.
     if internals.is_compilers_own_operator(namespace, name) or qualified == "cupy_rmsnorm::block":
-        return Operation(Kind.UNKNOWN, qualified)
-    is_random = namespace == "aten" and _KINDS.get(name) is Kind.RANDOM
-    return Operation(Kind.RANDOM if is_random else Kind.PLAIN, qualified)
+        return Operation(NodeKind.UNKNOWN, qualified)
+    is_random = namespace == "aten" and _KINDS.get(name) is NodeKind.RANDOM
+    return Operation(NodeKind.RANDOM if is_random else NodeKind.PLAIN, qualified)
 
 
 def _is_plain_function(function: object, name: str) -> bool:
@@ -155,7 +157,7 @@ def _is_plain_function(function: object, name: str) -> bool:
 def written_by(node: Node) -> list[Node]:
     """The tensors that it may write into."""
     kind, name = operation(node)
-    if kind is Kind.UNKNOWN or name in _STATISTICS_KEEPERS or internals.operator_writes(node.target):
+    if kind is NodeKind.UNKNOWN or name in _STATISTICS_KEEPERS or internals.operator_writes(node.target):
         return node.all_input_nodes
     if "out" in node.kwargs:
         outputs: list[Node] = []
@@ -182,10 +184,10 @@ def is_foreign_operator(node: Node) -> bool:
 
 def launches_kernel(node: Node) -> bool:
     """A guess, which misses the casts and the reshapes that copy."""
-    is_busy = kind_of(node) in (Kind.ARITHMETIC, Kind.JOIN, Kind.PLAIN, Kind.RANDOM)
-    return kind_of(node) is Kind.OURS or (is_busy and isinstance(node.meta.get("example_value"), Tensor))
+    is_busy = kind_of(node) in (NodeKind.ARITHMETIC, NodeKind.JOIN, NodeKind.PLAIN, NodeKind.RANDOM)
+    return kind_of(node) is NodeKind.OURS or (is_busy and isinstance(internals.example_of(node), Tensor))
 
 
 def hides_shapes(node: Node) -> bool:
     """Whether the graph's examples cannot be trusted because of it."""
-    return kind_of(node) is Kind.TRANSFORM or name_of(node) in _RESHAPES_IN_PLACE
+    return kind_of(node) is NodeKind.TRANSFORM or name_of(node) in _RESHAPES_IN_PLACE

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..._dispatch.internals import example_size
+from ..._dispatch.internals import example_of, example_size
 from ..agreement import agree
 from .checks import inputs_of
 from .rewrite import Refused, Rewrite
-from .values import Value, example, is_tensor, remember, value
+from .values import Value, is_tensor, remember, value
 
 # By the item size of the narrowest tensor. Eager code rounds a 16-bit gradient at every step, and the kernels once.
 _GRADIENT_ERRORS = {2: 0.03, 4: 1e-4, 8: 1e-9}
 
 
-class Findings(NamedTuple):
+class Outcome(NamedTuple):
     relaid: list[Node]  # the outputs that need a copy to lie in memory as before
     saved: list[Node]  # the inputs and outputs that the new nodes keep for backward
     newly_saved: list[Node]  # those of them that the old nodes did not
@@ -29,7 +29,7 @@ class _Run(NamedTuple):
     saved: list[Node]
 
 
-def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Findings:
+def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Outcome:
     """Raises Refused unless both give the same values and gradients."""
     old = sorted(rewrite.old)
     random = torch.Generator(value(rewrite.outputs[0]).device).manual_seed(0)
@@ -50,7 +50,7 @@ def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Fin
     for ours, theirs in zip(found.gradients, wanted.gradients, strict=True):
         if not _length(ours - theirs) <= _GRADIENT_ERRORS[narrowest] * _length(theirs):
             raise Refused("the kernels give other gradients on a probe")
-    return Findings(relaid, found.saved, [node for node in found.saved if node not in wanted.saved])
+    return Outcome(relaid, found.saved, [node for node in found.saved if node not in wanted.saved])
 
 
 def _length(tensor: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ def _drawn(like: Value, random: torch.Generator) -> Tensor:
 
 def _size(node: Node) -> object:
     """What a node that gives a size, or a shape, gave in the call that was captured."""
-    known = example(node)
+    known = example_of(node)
     if known is None and node.op == "call_function":  # a sum or a product that `tidy` wrote
         return _evaluated(node, {each: _size(each) for each in node.all_input_nodes})
     if isinstance(known, torch.Size):

@@ -111,7 +111,7 @@ def site_at(node: Node) -> Site | None:
         return None
     y = next((user for user in node.users if user.args == (node, 0)), None)
     # Another site's rewrite may have replaced one of its tensors since it was made.
-    return y and Site(node, y, dataclasses.replace(node.meta[_CALL], tensors=dict(node.kwargs)))
+    return None if y is None else Site(node, y, dataclasses.replace(node.meta[_CALL], tensors=dict(node.kwargs)))
 
 
 def sites_of(graph: Graph) -> Iterator[Site]:

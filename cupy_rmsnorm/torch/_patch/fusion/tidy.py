@@ -12,11 +12,11 @@ from torch.fx import Graph, Node
 
 from ...._spec.options import from_text
 from ..._dispatch import operators
-from ..._dispatch.internals import size_expression
+from ..._dispatch.internals import example_of, size_expression
 from .memory import inputs_memory, memory_of, written_memory
-from .operations import Kind, argument, kind_of, name_of
+from .operations import NodeKind, argument, kind_of, name_of
 from .site import NormCall
-from .values import example, is_fixed, is_tensor, place_of, value
+from .values import is_fixed, is_tensor, place_of, value
 from .walking import is_cast, sets_layout, sole_user, source_of
 
 
@@ -24,21 +24,22 @@ def tidy(graph: Graph) -> None:
     """A node that reads a tensor and needs nothing of its values would hide the tensor's sole reader."""
     sizes: dict[Any, Node] = {}  # by their expressions
     for node in list(graph.nodes):
-        if isinstance(example(node), torch.SymInt):
+        if isinstance(example_of(node), torch.SymInt):
             _replace_if_known(node, sizes)
         elif _returns_its_input(node):
             _replace(node, source_of(node))
         elif name_of(node) == "type_as" and is_cast(node):
             node.target, node.args, node.kwargs = "to", (node.args[0], value(node).dtype), {}
     for node in reversed(graph.nodes):
-        is_about_sizes = kind_of(node) is Kind.ARITHMETIC and not isinstance(example(node), torch.Tensor)
+        is_sum = kind_of(node) is NodeKind.ARITHMETIC or name_of(node) == "sym_sum"
+        is_about_sizes = is_sum and not isinstance(example_of(node), torch.Tensor)
         if (_asks_for_size(node) or name_of(node) == "getattr" or is_about_sizes) and not node.users:
             graph.erase_node(node)
 
 
 def _replace_if_known(node: Node, sizes: dict[Any, Node]) -> None:
     """A size that the guards have fixed becomes an int, and any other is worked out from those that came earlier."""
-    expression = size_expression(example(node))
+    expression = size_expression(example_of(node))
     with node.graph.inserting_before(node):
         known = _from_known(node.graph, expression, sizes) if _asks_for_size(node) or expression.is_Integer else None
     if known is None:
@@ -55,7 +56,7 @@ def _replace(node: Node, other: Node | int) -> None:
 
 
 def _asks_for_size(node: Node) -> bool:
-    return kind_of(node) is Kind.SIZE or (name_of(node) == "getitem" and kind_of(node.args[0]) is Kind.SIZE)
+    return kind_of(node) is NodeKind.SIZE or (name_of(node) == "getitem" and kind_of(node.args[0]) is NodeKind.SIZE)
 
 
 def _from_known(graph: Graph, expression: Any, sizes: dict[Any, Node]) -> Node | int | None:
@@ -72,8 +73,10 @@ def _from_known(graph: Graph, expression: Any, sizes: dict[Any, Node]) -> Node |
 
 def _returns_its_input(node: Node) -> bool:
     if name_of(node) == "dropout":
-        return bool(node.args) and kind_of(node) is not Kind.RANDOM and argument(node, 0, "input") is source_of(node)
-    is_same = kind_of(node) is Kind.CAST and is_tensor(node) and example(node) is example(source_of(node))
+        return (
+            bool(node.args) and kind_of(node) is not NodeKind.RANDOM and argument(node, 0, "input") is source_of(node)
+        )
+    is_same = kind_of(node) is NodeKind.CAST and is_tensor(node) and example_of(node) is example_of(source_of(node))
     return is_same and not sets_layout(node)
 
 

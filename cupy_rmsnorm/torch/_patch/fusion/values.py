@@ -1,13 +1,19 @@
 """What each node of a captured graph gives, and where in the model it stands."""
 
-import re
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..._dispatch.internals import example_size, is_fixed_size, stands_for_plain_tensor
+from ..._dispatch.internals import (
+    describe_as,
+    example_of,
+    example_size,
+    is_fixed_size,
+    module_of,
+    stands_for_plain_tensor,
+)
 from ..._dispatch.kernels import has_kernels
 from ..report import Place
 
@@ -47,17 +53,12 @@ def _value_of(tensor: Tensor) -> Value | None:
     return Value(shape, strides, tensor.dtype, tensor.device, tensor.requires_grad, has_kernels(tensor))
 
 
-def example(node: Node) -> Any:
-    """Dynamo's stand-in for what the node gives: a fake tensor, a symbolic number, a tuple of those, or None."""
-    return node.meta.get("example_value")
-
-
 def is_tensor(node: object) -> TypeGuard[Node]:
     """Whether it is a node that gives a plain tensor of known sizes."""
     if not isinstance(node, Node):
         return False
     if _VALUE not in node.meta:
-        node.meta[_VALUE] = _value_of(example(node)) if stands_for_plain_tensor(example(node)) else None
+        node.meta[_VALUE] = _value_of(example_of(node)) if stands_for_plain_tensor(example_of(node)) else None
     return node.meta[_VALUE] is not None
 
 
@@ -74,20 +75,16 @@ def remember(node: Node, result: object) -> None:
 
 def stand_in_for(node: Node, other: Node) -> None:
     """Describe a new node as the one whose readers it takes over."""
-    for name in ("example_value", "nn_module_stack", _VALUE):
-        if name in other.meta:
-            node.meta[name] = other.meta[name]
+    describe_as(node, other)
+    node.meta[_VALUE] = value(other)
 
 
 def is_fixed(node: Node, axis: int) -> bool:
     """Whether every call of the graph has that size."""
-    return isinstance(example(node), Tensor) and is_fixed_size(example(node).shape[axis])
+    return isinstance(example_of(node), Tensor) and is_fixed_size(example_of(node).shape[axis])
 
 
 def place_of(node: Node) -> Place:
     """The module in whose forward it is, below the one that was captured."""
-    path, module_class = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
-    # Dynamo writes a path as source code, such as L['module']._modules['mlp'].
-    words = re.findall(r"\w+", re.sub(r"L\['\w+'\](\[\d+\])*", "", path))
-    names = [word for word in words if word not in ("_modules", "getattr")]
-    return Place(".".join(names), getattr(module_class, "__name__", module_class))
+    path, module_class = module_of(node)
+    return Place(path, getattr(module_class, "__name__", str(module_class)))

@@ -6,8 +6,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from .operations import Kind, kind_of, name_of
-from .values import example, is_tensor, value
+from ..._dispatch.internals import example_of
+from .operations import NodeKind, kind_of, name_of
+from .values import is_tensor, value
 
 
 def source_of(node: Node) -> Node:
@@ -44,9 +45,9 @@ def _passes_on_a_tensor(node: Node) -> bool:
 
 def is_cast(node: Node) -> bool:
     """To a float dtype. A change of layout counts only where it is predicted to do nothing."""
-    if kind_of(node) is not Kind.CAST or not _passes_on_a_tensor(node) or not value(node).dtype.is_floating_point:
+    if kind_of(node) is not NodeKind.CAST or not _passes_on_a_tensor(node) or not value(node).dtype.is_floating_point:
         return False
-    return not sets_layout(node) or example(node) is example(source_of(node))
+    return not sets_layout(node) or example_of(node) is example_of(source_of(node))
 
 
 def sets_layout(node: Node) -> bool:
@@ -54,11 +55,11 @@ def sets_layout(node: Node) -> bool:
 
 
 def is_reshape(node: Node) -> bool:
-    return kind_of(node) is Kind.RESHAPE and is_view(node)
+    return kind_of(node) is NodeKind.RESHAPE and is_view(node)
 
 
 def is_view(node: Node) -> bool:
-    if kind_of(node) not in (Kind.RESHAPE, Kind.PERMUTE) or not _passes_on_a_tensor(node):
+    if kind_of(node) not in (NodeKind.RESHAPE, NodeKind.PERMUTE) or not _passes_on_a_tensor(node):
         return False
     return value(node).dtype == value(source_of(node)).dtype
 
@@ -77,7 +78,7 @@ def trail(start: Node, passes: Callable[[Node], bool]) -> list[Node]:
 
 def unwidened(node: Node) -> tuple[Node, list[Node]]:
     """The 16-bit tensor that it is a float32 copy of, with that cast. Or else the node itself, with nothing."""
-    if is_cast(node) and value(node).dtype == torch.float32:
-        if value(source := source_of(node)).dtype in (torch.float16, torch.bfloat16):
-            return source, [node]
+    is_to_float32 = is_cast(node) and value(node).dtype == torch.float32
+    if is_to_float32 and value(source_of(node)).dtype in (torch.float16, torch.bfloat16):
+        return source_of(node), [node]
     return node, []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch.fx import Node, Proxy
 
 from ....._spec.dtypes import dtype_name
-from ..operations import Kind, kind_of
+from ..operations import NodeKind, kind_of
 from ..rewrite import Rewrite
 from ..site import Site, proxy, replayed
 from ..values import is_tensor, value
@@ -86,7 +86,7 @@ def residual_gradient(site: Site) -> Iterator[Rewrite]:
 
 
 def _only_adds(user: Node, x: Node) -> bool:
-    if kind_of(user) is Kind.OURS:
+    if kind_of(user) is NodeKind.OURS:
         return [name for name, each in user.kwargs.items() if each is x] in (["residual"], ["shift"])
     return bool(operand_pairs(user, "add") or (is_cast(user) and operand_pairs(sole_user(user), "add")))
 

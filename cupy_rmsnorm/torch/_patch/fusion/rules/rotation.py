@@ -12,13 +12,13 @@ import torch
 from torch.fx import Node, Proxy
 
 from ....._spec.options import Options
-from ..operations import Kind, argument, kind_of, name_of
+from ..operations import NodeKind, argument, kind_of, name_of
 from ..rewrite import Rewrite
 from ..site import NormCall, Site, proxy, site_at
 from ..values import is_fixed, is_tensor, place_of, value
 from ..walking import has_shape_of, is_cast, is_view_or_cast, operand_pairs, sole_user, source_of, trail, unwidened
 
-_LINEAR_KINDS = (Kind.CAST, Kind.RESHAPE, Kind.PERMUTE, Kind.PART, Kind.JOIN, Kind.ARITHMETIC)
+_LINEAR_KINDS = (NodeKind.CAST, NodeKind.RESHAPE, NodeKind.PERMUTE, NodeKind.PART, NodeKind.JOIN, NodeKind.ARITHMETIC)
 _OTHER_LINEAR_NAMES = ("view_as_complex", "view_as_real", "empty_like", "setitem")
 _PAIRING = ("stack", "view_as_complex", "setitem")  # seldom needed but to interleave
 _TURNING = ("neg", "sub", "view_as_complex")  # a rotation has a minus sign somewhere
@@ -160,7 +160,7 @@ def _part_of(table: Proxy, axis: int, offset: object, length: object) -> Proxy:
 def _rotating(call: NormCall, region: _Region, guess: _Guess, tables: Sequence[Proxy]) -> NormCall:
     """`tables` stand for the guess's."""
     if value(guess.tables[0]).dtype.is_complex:
-        pairs = torch.view_as_real(tables[0].resolve_conj())
+        pairs = torch.view_as_real(tables[0].resolve_conj())  # type: ignore[arg-type]
         cos, sin = pairs[..., 0], pairs[..., 1]
     else:
         cos, sin = (_as_multiplied(region, *each) for each in zip(guess.tables, tables, strict=True))  # type: ignore[assignment]
@@ -171,7 +171,7 @@ def _rotating(call: NormCall, region: _Region, guess: _Guess, tables: Sequence[P
 
 
 def _as_multiplied(region: _Region, node: Node, table: Proxy) -> Proxy:
-    """The kernels round a product to its operands' promoted dtype. Where the model widens x first, we widen the table."""
+    """The kernels round a product to its operands' promoted dtype. If the model widens x, we widen the table."""
     product = value(next(iter(region.products))).dtype
     is_widened = torch.promote_types(value(node).dtype, value(region.start).dtype) != product
     return table.to(product) if is_widened else table  # type: ignore[no-any-return]

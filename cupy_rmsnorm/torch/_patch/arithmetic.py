@@ -1,14 +1,17 @@
 """What a recognised module computes, for which calls, and how to run that."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._dispatch.norm import Norm, gated_norm, plain_norm
+from .._dispatch.norm import NormSettings, gated_norm, plain_norm
 from .._dispatch.route import normalize
+
+# Of the input, the gate and the parameters; None where one is absent.
+Dtypes = tuple[torch.dtype, torch.dtype | None, torch.dtype | None]
 
 
 class Settings(NamedTuple):
@@ -21,7 +24,7 @@ class Settings(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Arithmetic:
     weight: str | None  # attribute names
     bias: str | None
     eps: float | None
@@ -42,32 +45,33 @@ class Recipe:
     native: str | None = None  # "layer_norm" or "rms_norm", if the module's own forward launches nothing else
 
     # The calls on which it was seen to be right. Any other goes to the module's own forward.
-    dtypes: tuple[tuple[Any, ...], ...] = ()  # of the input, the gate and the parameters; None where absent
+    dtypes: tuple[Dtypes, ...] = ()
     ranks: tuple[int, ...] = ()
     least_sizes: tuple[tuple[int, int, int], ...] = ()  # a rank, an axis, and its least size
     # If CUDA's autocast changes the forward, the dtypes for which it then computes and returns float32.
-    widened_dtypes: tuple[tuple[Any, ...], ...] | None = None
+    widened_dtypes: tuple[Dtypes, ...] | None = None
 
-    def under(self, settings: Settings) -> "Recipe | str":
+    def under(self, settings: Settings) -> "Arithmetic | str":
         """As much of it as the settings allow, or which setting it lacks."""
         is_loose = settings.exact and not self.is_exact
         # Vision models leave a norm's precision to autocast, under which it is float32's.
         serves_float32 = self.axis is not None and not self.has_floor
-        lacking = {
-            "layer_norms=True": self.centered and not settings.layer_norms and "it is a LayerNorm",
-            "exact=False": is_loose and not serves_float32 and "it rounds in a way that the kernels do not",
-        }
-        if lacking := {setting: why for setting, why in lacking.items() if why}:
-            return f"{', and '.join(map(str, lacking.values()))}; {' with '.join(lacking)} would take it"
+        lacking = {}
+        if self.centered and not settings.layer_norms:
+            lacking["layer_norms=True"] = "it is a LayerNorm"
+        if is_loose and not serves_float32:
+            lacking["exact=False"] = "it rounds in a way that the kernels do not"
+        if lacking:
+            return f"{', and '.join(lacking.values())}; {' with '.join(lacking)} would take it"
         wide = tuple(each for each in self.dtypes if all(dtype is None or dtype.itemsize > 2 for dtype in each))
         return dataclasses.replace(self, dtypes=wide) if is_loose else self
 
-    def _is_widened(self, x: Tensor, gate: Any, parameter: Any) -> bool:
+    def _is_widened(self, x: Tensor, gate: Tensor | None, parameter: Tensor | None) -> bool:
         if self.widened_dtypes is None or not torch.is_autocast_enabled("cuda"):
             return False
         return any(each is not None and each.itemsize == 2 for each in (x, gate, parameter))
 
-    def serves(self, x: Tensor, gate: Any, weight: Any, bias: Any) -> bool:
+    def serves(self, x: Tensor, gate: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> bool:
         if x.ndim not in self.ranks:
             return False
         if self.shape and tuple(x.shape[self.axis or -len(self.shape) :][: len(self.shape)]) != self.shape:
@@ -75,7 +79,7 @@ class Recipe:
         if gate is not None and not (isinstance(gate, Tensor) and gate.shape == x.shape):
             return False
         parameter = bias if weight is None else weight
-        if bias is not None and bias.dtype != parameter.dtype:
+        if bias is not None and weight is not None and bias.dtype != weight.dtype:
             return False
         for rank, axis, least in self.least_sizes:
             if x.ndim == rank and x.shape[axis] < least:
@@ -83,7 +87,9 @@ class Recipe:
         dtypes = (x.dtype, None if gate is None else gate.dtype, None if parameter is None else parameter.dtype)
         return dtypes in ((self.widened_dtypes or ()) if self._is_widened(x, gate, parameter) else self.dtypes)
 
-    def norm(self, x: Tensor, gate: Any, weight: Any, memory_efficient: bool, widened: bool = False) -> Norm:
+    def norm(
+        self, x: Tensor, gate: Tensor | None, weight: Tensor | None, memory_efficient: bool, widened: bool = False
+    ) -> NormSettings:
         rounding, out_dtype = self.rounding, None
         if widened or self._is_widened(x, gate, weight):
             rounding, out_dtype = "once", torch.float32
@@ -109,7 +115,13 @@ class Recipe:
         return gated_norm(shape, self.eps, offset, rounding, out_dtype, False, self.activation, self.gate_first)
 
     def apply(
-        self, norm: Norm, x: Any, gate: Any, weight: Any, bias: Any, normalize: Callable[..., Any] = normalize
+        self,
+        norm: NormSettings,
+        x: Tensor,
+        gate: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        normalize: Callable[..., Sequence[Tensor]] = normalize,
     ) -> Tensor:
         if self.flattens:
             weight, bias = [each if each is None else each.flatten() for each in (weight, bias)]
@@ -117,14 +129,12 @@ class Recipe:
             x = x if x.movedim(1, -1).is_contiguous() else x.movedim(1, -1).contiguous().movedim(-1, 1)
         elif self.fixed_order and not x.is_nested:
             x = x.contiguous()
-        if self.offset_is_rounded:
+        if self.offset_is_rounded and weight is not None:
             weight = weight + self.weight_offset
         if size := self.group_size:
-            given = (x, gate, weight, bias)
-            x, gate, weight, bias = [t if t is None else t.unflatten(-1, (t.shape[-1] // size, size)) for t in given]
-        y: Tensor = (normalize(norm, x, weight, bias) if gate is None else normalize(norm, x, weight, bias, gate=gate))[
-            0
-        ]
+            x = _in_groups(x, size)
+            gate, weight, bias = [each if each is None else _in_groups(each, size) for each in (gate, weight, bias)]
+        y = (normalize(norm, x, weight, bias) if gate is None else normalize(norm, x, weight, bias, gate=gate))[0]
         return y.flatten(-2) if size else y
 
     @property
@@ -159,5 +169,10 @@ class Recipe:
             (self.widened_dtypes == (), "keeps its own forward for 16-bit inputs under autocast"),
             (memory_efficient and not self.activation, "memory-efficient"),
         ):
-            words += [text] if applies else []
+            if applies:
+                words.append(text)
         return ", ".join(words)
+
+
+def _in_groups(tensor: Tensor, size: int) -> Tensor:
+    return tensor.unflatten(-1, (tensor.shape[-1] // size, size))  # type: ignore[no-any-return]

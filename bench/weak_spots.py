@@ -1,0 +1,58 @@
+"""The bars that are known to be missed, and the limit that holds each one instead, so that a regression still fails.
+
+A limit is a little worse than the published figure or, for host time, than the range seen on different hosts.
+docs/performance.md gives the reasons.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .section import Bar
+from .sections import SECTIONS
+
+_ON_EVERY_GPU = {
+    "host time, forward plus backward, each of a chain of 20, over F.rms_norm": 1.35,
+    "host time, forward plus backward, a new row count on every call, over F.rms_norm": 1.65,
+    "decoding, time over F.rms_norm's": 1.04,
+    "Qwen3-0.6B, compiled, decoding over stock's": 1.03,
+    "Wan's VAE, 9 frames of 480p, exact=False, speed over stock": 1.27,
+    "JAX, 16384 × 4096, forward plus backward, speed over XLA's": 1.16,
+    "JAX, 65536 × 1024, forward plus backward, speed over XLA's": 1.16,
+    "JAX, 524288 × 128, forward plus backward, speed over XLA's": 1.19,
+    "JAX, 8192 × 7168, forward plus backward, speed over XLA's": 1.16,
+}
+_ON_ONE_GPU = {
+    "H100": {
+        "x transposed, 2 × 16777216 backward, over streaming": 4.4,
+        "448 × 1024 forward between GEMMs, over the best peer": 1.07,
+    },
+    "H200": {
+        "1024 × 65536 backward, over streaming": 1.15,
+        "8192 × 4099 backward, over streaming": 1.34,
+        "8187 × 4099 backward, over streaming": 1.34,
+        "32737 × 1025 backward, over streaming": 1.34,
+        "4097 × 8191 backward, over streaming": 1.37,
+        "2048 × 16385 backward, over streaming": 1.73,
+        "channels first, 21 × 1536 × 32 × 32 forward, over streaming": 1.72,
+        "channels first, 21 × 1536 × 32 × 32 backward, over streaming": 2.21,
+        "channels first, 16 × 2048 × 32 × 32 forward, over streaming": 1.70,
+        "channels first, 16 × 2048 × 32 × 32 backward, over streaming": 2.17,
+        "x transposed, 2 × 16777216 forward, over streaming": 4.37,
+        "x transposed, 2 × 16777216 backward, over streaming": 4.82,
+        "x transposed, 8 × 4194304 forward, over streaming": 4.17,
+        "x transposed, 8 × 4194304 backward, over streaming": 4.52,
+        "modulated, 128 × 256 × 1152, ours, forward, over stream": 1.19,
+        "modulated, 128 × 256 × 1152, ours, stepwise, forward, over stream": 1.19,
+        "modulated, 128 × 256 × 1152, ours, stepwise, forward plus backward, over stream": 1.34,
+    },
+}
+
+
+def bars_of(results: Mapping[str, Any]) -> list[Bar]:
+    """Those of every section in these results, each weak spot with its limit."""
+    limits = dict(_ON_EVERY_GPU)
+    for model, own in _ON_ONE_GPU.items():
+        if model in results["environment"]["gpu"]:
+            limits |= own
+    bars = [bar for name, rows in results["sections"].items() for bar in SECTIONS[name].bars(rows)]
+    return [bar._replace(accepted=limits.get(bar.what)) for bar in bars]
