@@ -52,7 +52,7 @@ def run_torch_kernels():
     from cupy_rmsnorm.torch._dispatch.activation import ACTIVATIONS, Activation
     from cupy_rmsnorm.torch._dispatch.request import Request
     from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
-    from cupy_rmsnorm.torch._mlp._quantize import quantize
+    from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
     from cupy_rmsnorm.torch._patch.fusion.calls import fused_norm
 
     def randn(*shape):
@@ -69,8 +69,8 @@ def run_torch_kernels():
         found = quantized_backward(swiglu, randn(rows, 288), randn(rows, 144), [one, one], torch.float8_e5m2, wants)
         assert all(each.float().isfinite().all() for each in found)  # reading them shows initcheck any gap
     for how in ("current", "delayed", "strips", "squares"):
-        quantize(randn(144, 272), torch.float8_e5m2, (True, True), how, one)
-        quantize(randn(5, 272), torch.float8_e4m3fn, (True, False), how, one)
+        quantize(randn(144, 272), torch.float8_e5m2, Forms(True, True), how, one)
+        quantize(randn(5, 272), torch.float8_e4m3fn, Forms(True, False), how, one)
     for rows in (5, 1100):
         x, table = randn(rows, 4, 64).requires_grad_(), randn(rows, 1, 64)
         fused_norm(Options(skips_norm=True, stepwise=True).text, -1, 64, x=x, cos=table, sin=table)[0].backward(x)

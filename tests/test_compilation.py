@@ -10,7 +10,7 @@ from cupy_rmsnorm._plan.planner import plan
 from cupy_rmsnorm._plan.source import KERNELS
 from cupy_rmsnorm.torch._dispatch.activation import Activation
 from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
-from cupy_rmsnorm.torch._mlp._quantize import quantize
+from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
 
 from .backends import H100, H200, LIMITS
 from .nvrtc import VERSION, compile_variant
@@ -35,7 +35,7 @@ def test_every_kernel_compiles(arch, recorder):
     activation.quantized(hidden, one := torch.ones(()))
     quantized_backward(activation, hidden, hidden[:, :16], [one, one], torch.float8_e5m2, [True] * 3)
     for how in ("current", "delayed", "strips", "squares"):
-        quantize(hidden, torch.float8_e5m2, (True, True), how, one)
+        quantize(hidden, torch.float8_e5m2, Forms(True, True), how, one)
     for each in (
         problem((4096, 32768)),
         problem((4096, 16384), True),

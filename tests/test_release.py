@@ -128,7 +128,7 @@ def test_the_demo():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_example_runs_and_every_link_resolves(page, fp8_device):
     text, scope = page.read_text("utf-8"), {}
-    if "fuse=True)" in text and torch.__version__ < "2.7":
+    if re.search(r"patch\(model, (fuse|cuda_graphs)=", text) and torch.__version__ < "2.7":
         pytest.skip("fusing needs torch 2.7")
     for example in re.findall(r"(?s)```python\n(.*?)```", text):
         if fp8_device == "cpu":

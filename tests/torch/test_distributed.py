@@ -120,7 +120,7 @@ def patching(mesh):
 
 
 def fusing(mesh):
-    from .test_fuse import WHOLE, Model, fusions, run, whole
+    from .fusing import WHOLE, Model, fusions, run, whole
 
     def shard(model):
         for module in (*model.layers, model):
@@ -128,10 +128,10 @@ def fusing(mesh):
         return model
 
     for wrap in torch.nn.parallel.DistributedDataParallel, shard:
-        stock = Model(whole).to(mesh.device_type)
+        stock = Model(whole, 2).to(mesh.device_type)
         model = copy.deepcopy(stock)
         wrapped = wrap(model)
-        report, wrapped.first = ours.patch(wrapped, fuse=True), model.first
+        report, wrapped.first = ours.patch(wrapped, fuse="always"), model.first
         for module in 2 * (stock, wrapped):
             run(module).sin().mean().backward()
             torch.optim.SGD(module.parameters(), lr=1).step()

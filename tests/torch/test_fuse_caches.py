@@ -29,6 +29,7 @@ def assert_same_state(found, wanted):
     assert type(found) is type(wanted)
     if isinstance(wanted, torch.Tensor):
         close(found, wanted, rtol=1e-3, atol=1e-3)
+        assert found.stride() == wanted.stride()
         assert vars(found) == vars(wanted)  # a static cache marks its tensors for torch.compile
     elif isinstance(wanted, (list, tuple)):
         for each in zip(found, wanted, strict=True):
@@ -86,6 +87,8 @@ def test_training_with_the_default_arguments(kernel_device, graphs):
         tokens = torch.arange(2 * length, device=kernel_device).view(2, length)
         assert_as_stock(fused, stock, lambda model: model.train()(tokens, labels=tokens).logits)  # noqa: B023
     assert report.share_fused == 1 and len(graphs) == 1
+    assert len(graphs[0].find_nodes(op="call_function", target=torch.clone)) == 2  # the keys and the values
+    assert_same_state(*(model(tokens).past_key_values for model in (fused, stock)))
 
 
 class OwnCache(transformers.DynamicCache):

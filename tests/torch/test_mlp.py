@@ -271,7 +271,9 @@ def test_bad_calls():
 def test_quantising_a_matrix(kernel_device, dtype):
     matrix = torch.randn(144, 272, device=kernel_device).bfloat16()
     largest = _quantize.largest_magnitude(matrix)
-    by_rows, by_columns, scale, _ = _quantize.quantize(matrix, dtype, (True, True), "current", largest)[0]
+    by_rows, by_columns, scale, _ = _quantize.quantize(matrix, dtype, _quantize.Forms(True, True), "current", largest)[
+        0
+    ]
     close(scale, matrix.abs().max().float() / torch.finfo(dtype).max)
     assert torch.equal(by_rows.float().t(), by_columns.float())
     close(by_rows.float(), matrix.float() / scale, rtol=torch.finfo(dtype).eps * 0.501, atol=torch.finfo(dtype).tiny)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close as close
+from transformers.activations import ACT2FN
 
 import cupy_rmsnorm.torch as ours
 
@@ -272,6 +273,19 @@ class Scriptable(Scaler):
     def forward(self, x: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
         y = F.rms_norm(x.float(), [64], self.gamma.float(), self.tiny)
         return (y if gate is None else y * F.silu(gate.float())).to(x.dtype)
+
+
+class MakesItsActivation(Scriptable):
+    def forward(self, x, gate):
+        wide = x.float()
+        y = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.tiny) * self.gamma
+        return (y * ACT2FN["swish"](gate.float())).to(x.dtype)
+
+
+def test_a_forward_that_makes_and_drops_a_module_after_dynamo_has_run(kernel_device):
+    """Dynamo then keeps a weak reference to every new module, and its callback runs inside the forward."""
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    assert ours.patch(MakesItsActivation().to(kernel_device)).patched
 
 
 @pytest.mark.filterwarnings("ignore")

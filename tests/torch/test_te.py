@@ -20,7 +20,7 @@ from cupy_rmsnorm.torch._dispatch import kernels
 from cupy_rmsnorm.torch._dispatch.activation import Activation
 from cupy_rmsnorm.torch._dispatch.request import Request
 from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
-from cupy_rmsnorm.torch._mlp._quantize import quantize
+from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
 
 from ..backends import installed
 from .common import results
@@ -138,7 +138,7 @@ def test_checkpoint_saves_only_the_input(device):
 @pytest.mark.parametrize("how", ["strips", "squares"])
 def test_block_scales(kernel_device, how):
     matrix = (torch.randn(256, 384) * torch.randn(256, 1).exp() * torch.randn(384).exp()).to(kernel_device, BF16)
-    found = quantize(matrix, E4M3, (True, True), how, None, True)[0]
+    found = quantize(matrix, E4M3, Forms(True, True), how, None, True)[0]
     for data, scale, whole in (found.by_rows, found.scale, matrix), (found.by_columns, found.column_scale, matrix.t()):
         height = 128 if how == "squares" else 1
         largest = whole.float().abs().reshape(-1, height, whole.shape[1] // 128, 128).amax((1, 3))
@@ -163,8 +163,8 @@ def test_an_activations_backward_in_fp8_has_the_bits_of_two_passes(kernel_device
     doutput = torch.randn(144, rows, device=kernel_device, dtype=dtype).t()
     hidden[3:4, 5], hidden[4:5, -1], doutput[60:61, 130] = torch.inf, torch.nan, -torch.inf
     output, gradient = activation.backward([hidden], doutput)
-    wanted, magnitudes = quantize(gradient, fp8, (True, wants[0]), "delayed", scales[0])
-    wanted_output = quantize(output, E4M3, (False, wants[1]), "delayed", scales[1])[0].by_columns
+    wanted, magnitudes = quantize(gradient, fp8, Forms(True, wants[0]), "delayed", scales[0])
+    wanted_output = quantize(output, E4M3, Forms(False, wants[1]), "delayed", scales[1])[0].by_columns
 
     *forms, sums, found_magnitudes = quantized_backward(activation, hidden, doutput, scales, fp8, wants)
     for found, form in zip(forms, (wanted.by_rows, wanted.by_columns, wanted_output), strict=True):

@@ -80,7 +80,8 @@ def _split(formula: Formula[Values], values: Values) -> tuple[Values, Values, Va
     cols = formula.options.rotary_dim or cos.shape[-1]
     if cos.shape[-1] != cols:
         cos, sin = _paired(formula, cos, cos), _paired(formula, sin, sin)
-    return values[..., :cols], values[..., cols:], cos, sin
+    own = values if cols == values.shape[-1] else values[..., :cols]  # torch cannot batch a gradient's whole slice
+    return own, values[..., cols:], cos, sin
 
 
 def _paired(formula: Formula[Values], first: Values, second: Values) -> Values:

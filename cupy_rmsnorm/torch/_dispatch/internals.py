@@ -276,7 +276,7 @@ HIGHER_ORDER_NAMES = {"tag_activation_checkpoint": "a checkpoint", "autograd_fun
 # The modules of torch's classes that wrap one module: FSDP1's, DDP's, a checkpoint's and a compiled module's.
 WRAPPERS_HOMES = ("torch.distributed", "torch.nn.parallel", "torch._dynamo")
 # Those whose Python functions only lead to an operator, or only keep Dynamo's books.
-PLUMBING_HOMES = ("torch._tensor", "torch._VF", "torch._dynamo.mutation_guard")
+PLUMBING_HOMES = ("torch._tensor", "torch._VF", "torch._dynamo.mutation_guard", "torch._dynamo.utils")
 # The entries of a module's `__dict__` that hold its hooks, and the one that holds its children.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 CHILDREN = "_modules"

@@ -28,12 +28,9 @@ def normalize(
 ) -> Sequence[Tensor]:
     """y, the total, the unquantised y and the scales, as far as the call has them. An absent operand is None."""
     if bias is None and not others and guards_suffice() and type(x) is Tensor and type(weight) in PLAIN_TYPES:
-        # This is prepared.find, written out. Calling it costs the commonest call 0.5 of its 11 microseconds.
         key = norm, is_grad_enabled()
-        if not (x.is_nested or weight.is_nested):  # type: ignore[union-attr]
-            for guard, run in prepared.entries.get(key, ()):
-                if guard(x, weight):
-                    return run(x, weight)  # type: ignore[no-any-return]
+        if known := prepared.find(key, (x, weight)):
+            return known.run(x, weight)
         return _route(norm, {"x": x, "weight": weight}, key)  # type: ignore[dict-item]
 
     tensors = {"x": x}

@@ -10,7 +10,7 @@ WORTH_TRACING = (4 * _MIB, 1 * _MIB)
 # From here on the device is what a model waits for. Below it, a Python call of ours loses to one kernel of torch's.
 BOUND_BY_THE_DEVICE = 16 * _MIB
 # A graph that saves this many launches, as one with a rotation or a modulation does, takes less of the host's time too.
-MANY_LAUNCHES = 6
+MANY_LAUNCHES = 7
 # With cuda_graphs=True. A recording keeps a few tensors of this size for each block.
 MOST_REPLAYED = 1 * _MIB
 _BYTES_OF_A_TOKEN = 2048  # a hidden state of 1024 in 16 bits

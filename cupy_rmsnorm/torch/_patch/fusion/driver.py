@@ -14,7 +14,7 @@ from .probe import probe
 from .rewrite import Refused, Rewrite
 from .rules import RULES
 from .site import Site, sites_of
-from .tidy import open_sites, tidy
+from .tidy import copy_first_entries, open_sites, tidy
 from .values import is_tensor, place_of, stand_in_for, value
 
 _log = logging.getLogger("cupy_rmsnorm")
@@ -37,6 +37,7 @@ def fuse(graph: Graph, runs_eagerly: bool) -> list[Finding]:
                 driver.apply_first(rule.find(anchor))
     findings = [*driver.findings, *map(_conclusion, filter(_is_norm, sites_of(graph)))]
     if runs_eagerly:
+        copy_first_entries(graph)
         driver.protect_saved_inputs()
         _pin_layouts(graph)
     graph.lint()

@@ -185,7 +185,8 @@ def is_foreign_operator(node: Node) -> bool:
 def launches_kernel(node: Node) -> bool:
     """A guess, which misses the casts and the reshapes that copy."""
     is_busy = kind_of(node) in (NodeKind.ARITHMETIC, NodeKind.JOIN, NodeKind.PLAIN, NodeKind.RANDOM)
-    return kind_of(node) is NodeKind.OURS or (is_busy and isinstance(internals.example_of(node), Tensor))
+    is_ours = kind_of(node) is NodeKind.OURS or name_of(node) == "cupy_rmsnorm::run"
+    return is_ours or (is_busy and isinstance(internals.example_of(node), Tensor))
 
 
 def hides_shapes(node: Node) -> bool:

@@ -80,6 +80,21 @@ def _returns_its_input(node: Node) -> bool:
     return is_same and not sets_layout(node)
 
 
+def copy_first_entries(graph: Graph) -> None:
+    """cat([nothing, k])   ->   k.clone()
+
+    That is how a cache takes its first keys. They are transposed, and torch's `cat` copies those slowly.
+    """
+    for node in graph.nodes:
+        parts = argument(node, 0, "tensors") if name_of(node) == "cat" and "out" not in node.kwargs else None
+        if not (isinstance(parts, (list, tuple)) and len(parts) == 2 and all(map(is_tensor, (node, *parts)))):
+            continue
+        nothing, entries = parts
+        is_nothing = value(nothing).shape == (0,) and not example_of(nothing).requires_grad
+        if is_nothing and value(entries).dtype == value(node).dtype:
+            node.target, node.args, node.kwargs = torch.clone, (entries,), {"memory_format": torch.contiguous_format}
+
+
 def open_sites(graph: Graph) -> None:
     """Each plain norm stops calling the operator, which has the longer way to a launch."""
     for node in graph.find_nodes(op="call_function", target=operators.run):
