@@ -1,7 +1,7 @@
 """The modules. Pickles name them by their public path, cupy_rmsnorm.torch."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Optional, overload
 
 import torch
 from torch import Tensor
@@ -132,7 +132,8 @@ class RMSNorm(_NormModule, torch.nn.RMSNorm):
         def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
         def forward(self, x: Tensor, residual: Tensor | None = None) -> Any: ...
     else:
-        def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        # Torch 2.7's symbolic_trace cannot print `Tensor | None`.
+        def forward(self, x: Tensor, residual: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
             """With a residual it returns (y, total), where total = x + residual is what it normalises."""
             return self._normalize(x, residual)
 
@@ -162,7 +163,7 @@ class LayerNorm(_NormModule, torch.nn.LayerNorm):
         def forward(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
         def forward(self, input: Tensor, residual: Tensor | None = None) -> Any: ...
     else:
-        def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        def forward(self, input: Tensor, residual: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
             """With a residual it returns (y, total), where total = input + residual is what it normalises."""
             return self._normalize(input, residual)
 # fmt: on

@@ -21,6 +21,9 @@ class CpuLane:
     def __init__(self, device, stream):
         self.lock = threading.Lock()
 
+    def random_offset(self):
+        return hash(torch.get_rng_state().numpy().tobytes())
+
     def record(self, function, arguments):
         arguments = [each.data if isinstance(each, torch.Tensor) else each for each in arguments]
         results = function(*arguments)
@@ -37,6 +40,7 @@ class CpuLane:
 def replay_device(kernel_device, monkeypatch):
     from cupy_rmsnorm.torch._patch.capture import replay
 
+    replay._recent_threads.clear()
     if kernel_device == "cpu":
         monkeypatch.setattr(replay, "Lane", CpuLane)
         monkeypatch.setattr(replay, "can_replay", lambda device: True)

@@ -11,6 +11,8 @@ from torch import nn
 import cupy_rmsnorm.torch as ours
 
 needs_fusing = pytest.mark.skipif(torch.__version__ < "2.7", reason="Dynamo cannot trace a patched norm")
+# Torch 2.7 fixes a layer index of 0, so the first layer has graphs of its own.
+GRAPHS_WITH_A_CACHE = 2 if torch.__version__ < "2.8" else 1
 BF16 = torch.bfloat16
 ROTATION, ADD, GATED_ADD, AFTER = "rotation", "the residual add", "the gated residual add", "an add after it"
 MODULATION, FORK, SWIGLU = "modulation", "the sum of the residual's gradient", "a gated activation, silu"

@@ -115,7 +115,7 @@ def test_export_round_trips(kernel_device, strict):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx(kernel_device, dynamo, tmp_path):
-    if dynamo and torch.__version__ < "2.7":
+    if dynamo and torch.__version__ < "2.8":
         pytest.skip("this exporter does not yet tell a model that it is being exported")
     onnxruntime = pytest.importorskip("onnxruntime")
     model, x = Block().to(kernel_device).eval(), torch.randn(5, 8, device=kernel_device)

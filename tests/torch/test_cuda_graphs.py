@@ -5,6 +5,7 @@ import contextlib
 import copy
 import gc
 import io
+import threading
 import weakref
 
 import pytest
@@ -253,10 +254,11 @@ def test_an_exception_in_the_middle_of_a_call(replay_device):
 def test_two_models_on_other_streams_and_threads(replay_device):
     pairs = [twins(whole, replay_device) for _ in range(2)]
 
+    given = [drawn(pairs[0][1]) for _ in range(12)]
+
     @torch.no_grad()
     def work(number):
         replayed, fused, _ = pairs[number % 2]
-        given = [drawn(fused) for _ in range(12)]
         stream = torch.cuda.Stream() if replay_device == "cuda" and number > 1 else None
         if stream:
             stream.wait_stream(torch.cuda.current_stream())
@@ -268,6 +270,24 @@ def test_two_models_on_other_streams_and_threads(replay_device):
     with concurrent.futures.ThreadPoolExecutor(6) as threads:
         assert all(threads.map(work, (0, 0, 1, 2, 3, 4)))
     assert all(replays(report) > 40 for *_, report in pairs)
+
+
+def test_nothing_is_recorded_while_threads_sample(replay_device, recordings):
+    """A draw on one thread would raise an error while another records."""
+    replayed, fused, report = twins(whole, replay_device)
+    assert_same_bits(replayed, fused, batch=1)
+    before, step = len(recordings), threading.Barrier(3)
+
+    @torch.no_grad()
+    def work(batch):
+        for _ in range(8):
+            step.wait(60)
+            given = drawn(fused, batch)
+            assert torch.equal(replayed(*given), fused(*given))
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        list(threads.map(work, (1, 2, 3)))
+    assert len(recordings) == before > 0 and "several threads were running" in str(report)
 
 
 @gpu

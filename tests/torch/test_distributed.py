@@ -84,6 +84,8 @@ def data_parallel(mesh):
             for module, batch in (whole, x), (wrapped, x[mesh.get_local_rank()]):
                 module(batch).sin().mean().backward()
                 torch.optim.SGD(module.parameters(), lr=1).step()
+                if torch.__version__ < "2.8":  # on the CPU its FSDP accumulates wrongly, with torch's own norms too
+                    module.zero_grad()
         close([_full(p) for p in model.parameters()], list(whole.parameters()))
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
 
-from .fusing import ADD, assert_as_stock, fusions, inputs, needs_fusing, pair, uneven
+from .fusing import ADD, GRAPHS_WITH_A_CACHE, assert_as_stock, fusions, inputs, needs_fusing, pair, uneven
 from .models import small_model
 
 transformers = pytest.importorskip("transformers")
@@ -78,7 +78,7 @@ def test_generate(kernel_device, graphs, name):
     family, config, make_settings, most_graphs = CACHES[name]
     fused, stock, report = twins(family, kernel_device, **config)
     assert_generates_as_stock(fused, stock, make_settings)
-    assert report.share_fused == 1 and len(graphs) <= most_graphs, str(report)
+    assert report.share_fused == 1 and len(graphs) <= most_graphs * GRAPHS_WITH_A_CACHE, str(report)
 
 
 def test_training_with_the_default_arguments(kernel_device, graphs):
@@ -86,7 +86,7 @@ def test_training_with_the_default_arguments(kernel_device, graphs):
     for length in (5, 8):
         tokens = torch.arange(2 * length, device=kernel_device).view(2, length)
         assert_as_stock(fused, stock, lambda model: model.train()(tokens, labels=tokens).logits)  # noqa: B023
-    assert report.share_fused == 1 and len(graphs) == 1
+    assert report.share_fused == 1 and len(graphs) <= GRAPHS_WITH_A_CACHE
     assert len(graphs[0].find_nodes(op="call_function", target=torch.clone)) == 2  # the keys and the values
     assert_same_state(*(model(tokens).past_key_values for model in (fused, stock)))
 

@@ -7,6 +7,7 @@ import logging
 import operator
 import os
 import re
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -262,7 +263,7 @@ def module_of(node: torch.fx.Node) -> tuple[str, object]:
 
 def dotted_path(source: str) -> str:
     """From Dynamo's source code for an object, such as L['module']._modules['mlp'].weight, without its start."""
-    words = re.findall(r"\w+", re.sub(r"[LG]\['\w+'\](\[\d+\])*", "", source))
+    words = re.findall(r"\w+", re.sub(r"[LG]\['\w+'\](\[\d+\])*", "", source.partition(".__class__")[0]))
     return ".".join(word for word in words if word not in ("_modules", "_parameters", "_buffers", "getattr"))
 
 
@@ -272,7 +273,8 @@ def describe_as(node: torch.fx.Node, other: torch.fx.Node) -> None:
 
 
 # What the higher-order operators in Dynamo's graphs stand for.
-HIGHER_ORDER_NAMES = {"tag_activation_checkpoint": "a checkpoint", "autograd_function_apply": "an autograd.Function"}
+HIGHER_ORDER_NAMES = {"tag_activation_checkpoint": "a checkpoint"}
+HIGHER_ORDER_NAMES |= dict.fromkeys(("autograd_function_apply", "FunctionCtx"), "an autograd.Function")
 # The modules of torch's classes that wrap one module: FSDP1's, DDP's, a checkpoint's and a compiled module's.
 WRAPPERS_HOMES = ("torch.distributed", "torch.nn.parallel", "torch._dynamo")
 # Those whose Python functions only lead to an operator, or only keep Dynamo's books.
@@ -475,6 +477,13 @@ def changing_example_arguments(change: Callable[[torch.fx.Node, object], object]
 
 def example_float(number: torch.SymFloat) -> float | None:
     return number.node.hint  # type: ignore[no-any-return]
+
+
+def dynamo_is_exporting() -> bool:
+    """Torch 2.7's public function says no in a strict export."""
+    frames = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    frame = getattr(frames, "current_tx", None)
+    return frame is not None and bool(frame.export)
 
 
 def trace_drew_python_random_numbers() -> bool:

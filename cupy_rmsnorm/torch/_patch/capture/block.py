@@ -147,6 +147,7 @@ class Block:
         return _Route(build.shelves[_modes(module), types, ones, view and view.outline], view, first, is_replayed)
 
     def _suits_replay(self, module: Module, first: Tensor, size: int) -> bool:
+        replay.note_thread()
         if size > sizes.MOST_REPLAYED or not replay.can_replay(first.device):
             reason = "the call was large, so the host keeps up with the device"
         elif is_grad_enabled() and (first.requires_grad or any(each.requires_grad for each in module.parameters())):

@@ -31,6 +31,7 @@ _MOST_COPIED_BYTES = 8 << 20
 FIRST_CALL = "its shapes, or its weights' addresses, were new. They are recorded when they come again"
 NEEDS_GRADIENT = "the call needed a gradient"
 _capturing = threading.Lock()
+_recent_threads: collections.deque[int] = collections.deque(maxlen=256)  # of the last calls of any model's blocks
 
 
 class NotReplayed(Exception):
@@ -44,6 +45,10 @@ class Lane:
         self.lock = threading.Lock()  # another thread's copies must not come between this one's and its replay
         self._side_stream = _side_stream(device, stream)
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+    def random_offset(self) -> int:
+        """It moves whenever any thread draws from the device's default generator."""
+        return torch.cuda.default_generators[self._side_stream.device.index].get_offset()
 
     def record(self, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Callable[[], None], Any]:
         """A function that replays the call, and the results that each replay writes."""
@@ -79,6 +84,10 @@ def _fit_to_capture() -> Iterator[None]:
             stack.callback(gc.enable)
             gc.disable()
         yield
+
+
+def note_thread() -> None:
+    _recent_threads.append(threading.get_ident())
 
 
 def can_replay(device: torch.device) -> bool:
@@ -189,6 +198,7 @@ class Replays:
         self._stream = internals.stream_function(device)
         self._recordings: collections.OrderedDict[Hashable, Recording] = collections.OrderedDict()
         self._recent: collections.deque[Hashable] = collections.deque(maxlen=RECENT_CALLS)
+        self._random_offset = self._calls_since_a_draw = 0  # as seen by the calls that had no recording
         self._credit: float = MOST_RECORDINGS * _REPLAYS_THAT_PAY
 
     def run(self, graph: Replayable, *inputs: Any) -> Any:
@@ -219,10 +229,20 @@ class Replays:
             self._record.replayed += 1
             return graph.cut.forward(recording, *inputs)
 
+    def _others_may_draw(self, lane: Lane) -> bool:
+        """While torch captures a graph, a random draw on any other thread raises an error there."""
+        offset, threads = lane.random_offset(), len(set(_recent_threads))
+        self._calls_since_a_draw = self._calls_since_a_draw + 1 if offset == self._random_offset else 0
+        self._random_offset = offset
+        return threads > 1 and self._calls_since_a_draw < threads  # each may call this block once between its draws
+
     def _recorded(self, graph: Replayable, cut: Cut, inputs: Sequence[Any], key: Hashable, lane: Lane) -> Any:
+        others_may_draw = self._others_may_draw(lane)
         if key not in self._recent:
             self._recent.append(key)
             raise NotReplayed(FIRST_CALL)
+        if others_may_draw:
+            raise NotReplayed("several threads were running, with random numbers. Run each shape on one thread first")
         if self._credit < _REPLAYS_THAT_PAY:
             self._credit += 0.01  # so that a block whose calls have settled is recorded in the end
             raise NotReplayed("its shapes or its weights' addresses change too often for a recording to pay")
