@@ -1,5 +1,6 @@
 import collections
 import os
+import re
 
 import pytest
 
@@ -75,14 +76,26 @@ def recorder(monkeypatch):
         yield device
 
 
+def _sampling(item):
+    """Its backend, and n if only every n-th of its test's cases runs there by default, to save compilations."""
+    mark, place = (
+        item.get_closest_marker("sampled"),
+        re.search(r"emulator(-staged|-sm75)?|numpy|formula|gpu", item.name),
+    )
+    if place and not place[0].startswith("emulator"):
+        return place[0], 1
+    step = mark.args[0] if mark else 1
+    return (place[0], max(step, 5) if place[1] else step) if place else ("", step)
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
-    # The staged path takes half of the emulator's builds, so only every third of a test's cases runs there by default.
-    staged = collections.Counter()
-    for item in (item for item in items if "emulator-staged" in item.name):
-        if staged[item.function] % 3:
+    seen = collections.Counter()
+    for item in items:
+        place, step = _sampling(item)
+        if seen[item.function, place] % step:
             item.add_marker("thorough")
-        staged[item.function] += 1
+        seen[item.function, place] += 1
     left_out = {name for name in ("download", "thorough") if name not in config.option.markexpr}
     left_out |= set() if has_gpu() else {"gpu"}
     dropped = [item for item in items if any(map(item.get_closest_marker, left_out))]

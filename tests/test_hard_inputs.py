@@ -76,6 +76,7 @@ def test_squares_that_leave_the_range(backend, dtype, value, eps):
 
 @every_operation
 @pytest.mark.parametrize("cols", [24, 4104])
+@pytest.mark.sampled(2)
 def test_extreme_rows_are_right_and_leave_the_others_their_bits(backend, operation, cols):
     magnitudes = np.array([1, 1e25, 1, 1e-25, 1e37, 1e-34, 1])[:, None]
     found = check(backend, Case((7, cols), operation, "float32", magnitude=magnitudes, options={"eps": 0.0}))
@@ -89,6 +90,7 @@ def test_subnormal_input_is_not_flushed(backend):
 
 @every_operation
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.sampled(2)
 def test_a_bad_row_stays_in_its_row(backend, operation, poison):
     case = Case((21, 331), operation)
     arrays = case.arrays()
@@ -157,6 +159,7 @@ def test_a_saturated_gate_gives_no_nan(backend):
 
 @every_operation
 @pytest.mark.parametrize("cols", [1024, 40000])
+@pytest.mark.sampled(3)
 def test_the_emulator_gives_the_same_bits_in_any_order_of_threads(operation, cols):
     rows = 3 + 200_000 // cols
     case = Case((rows, cols), operation, bias="same", magnitude=np.resize([1, 1000], rows)[:, None])

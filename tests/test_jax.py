@@ -85,6 +85,7 @@ def both(name, transform, *arrays):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_results_gradients_and_tangents(place, name):
     def everything(f):
         return lambda *a: (f(*a), gradients(f)(*a), jax.jvp(f, a, tuple(map(jnp.cos, a)))[1])

@@ -65,6 +65,7 @@ def test_row_counts_share_a_few_kernels(cols):
 @pytest.mark.parametrize(
     ("operation", "cols"), [*((name, 1024) for name in OPERATIONS), ("plain", 96), ("plain", 4099)]
 )
+@pytest.mark.sampled(3)
 def test_a_row_has_the_same_bits_on_both_sides_of_every_threshold(fused, operation, cols):
     most, limits = (12 << 20 if fused.on_gpu else 120_000) // cols, fused.device.limits
     counts = {1, most}
@@ -87,6 +88,7 @@ def test_a_row_has_the_same_bits_on_both_sides_of_every_threshold(fused, operati
 
 @pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("operation", "cols"), [*((name, 1160) for name in OPERATIONS), ("plain", 40000)])
+@pytest.mark.sampled(2)
 def test_every_path_gives_the_same_bits(place, operation, cols):
     runs, case = [], Case((5, cols), operation)
     arrays = case.arrays()

@@ -66,6 +66,7 @@ def test_a_launch_does_not_depend_on_the_calls_before_it(recorder):
 
 
 @pytest.mark.parametrize("layout", ["dense", "padded", "ragged", "transposed", "rows_swapped"])
+@pytest.mark.sampled(2)
 def test_later_lengths_are_right(fused, layout):
     for shape in (2, 5, 40), (3, 70, 40), (1, 7, 40), (9, 2, 40), (4, 1, 40):
         check(fused, Case(shape, "add", layouts={"all": layout}))

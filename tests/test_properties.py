@@ -74,6 +74,7 @@ def cases(draw, operations):
 
 @pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("number", range(24))
+@pytest.mark.sampled(4)
 def test_random_problems(place, number):
     @seed(number)
     @settings(

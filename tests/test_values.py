@@ -18,6 +18,7 @@ every_operation = pytest.mark.parametrize("operation", OPERATIONS)
 
 @every_operation
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.sampled(3)
 def test_dtypes(backend, operation, dtype):
     check(backend, Case((3, 7, 328), operation, dtype, bias="same"))
 
@@ -60,11 +61,13 @@ def test_widths(fused, cols):
 
 @pytest.mark.parametrize("operation", OPERATIONS[1:])
 @pytest.mark.parametrize("cols", [12288, 16384, 131072])
+@pytest.mark.sampled(5)
 def test_fusions_on_wide_rows(fused, operation, cols):
     check(fused, Case((3, cols), operation))
 
 
 @every_operation
+@pytest.mark.sampled(2)
 def test_many_rows(fused, operation):
     check(fused, Case((1500, 520), operation, bias="same"))
 
@@ -90,6 +93,7 @@ def test_many_channels_first(fused, channels):
 
 @every_operation
 @pytest.mark.parametrize("rows", [2, 700])
+@pytest.mark.sampled(3)
 def test_per_head_weights(backend, operation, rows):
     check(backend, Case((rows, 3, 64), operation, bias="same", parameter_shape=(3, 64)))
 
@@ -107,6 +111,7 @@ def test_parameters_broadcast_apart(backend, axis, weight_shape, bias_shape):
     ("shape", "bias"), [((700, 1, 72), (700, 1, 72)), ((300, 4, 131), (131,)), ((40, 3, 4104), (4104,))]
 )
 @pytest.mark.parametrize("operation", ["plain", "layer"])
+@pytest.mark.sampled(3)
 def test_a_weight_for_each_few_tokens(backend, operation, shape, bias):
     case = Case(shape, operation, parameter_shape=(shape[0], 1, shape[2]))
     arrays = case.arrays() | {"bias": np.random.default_rng(1).normal(size=bias).astype(np.float32)}

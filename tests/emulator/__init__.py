@@ -15,6 +15,7 @@ from cupy_rmsnorm._plan.source import KERNELS, source
 HERE = Path(__file__).parent
 CACHE = HERE.parent.parent / "build" / "emulator"
 FLAGS = ("-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-pipe", "-w")
+LEAN = ("-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-rtti")  # what no kernel needs, and takes g++ time
 _one_at_a_time = threading.Lock()
 
 
@@ -65,6 +66,7 @@ class Emulator:
         sanitizer = ("-fsanitize=address", "--param=asan-stack=0") if sanitize else ()
         # Without symbolic binding, the variants' inline functions would stand in for each other.
         self.flags = (
+            *LEAN,
             "-nostdlib",
             "-fno-gnu-unique",
             "-fno-semantic-interposition",

@@ -22,6 +22,7 @@ ALL = (0, 1, 2, 3)
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_gradcheck_and_gradgradcheck(device, operation, options):
     function, tensors = fused(operation, **options), inputs(device)
     assert gradcheck(function, tensors, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
@@ -67,6 +68,7 @@ HIGHER_ORDER = {
     [*((n, {}) for n in (*OPERATIONS, *NEIGHBOURS[:3])), ("plain", {"memory_efficient": True})],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_transforms(device, operation, options):
     tensors = inputs(device)
     for name, transform in (FIRST_ORDER | HIGHER_ORDER).items():

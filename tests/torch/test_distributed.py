@@ -67,9 +67,14 @@ def _full(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
+def has_fsdp_on(device):
+    """On the CPU torch 2.6's cannot run, and 2.7's gives wrong gradients, with torch's own norms too."""
+    return device == "cuda" or torch.__version__ >= "2.8"
+
+
 def data_parallel(mesh):
     device = mesh.device_type
-    has_fsdp = device == "cuda" or torch.__version__ >= "2.7"  # torch 2.6's cannot run on the CPU
+    has_fsdp = has_fsdp_on(device)
     for wrap in (torch.nn.parallel.DistributedDataParallel, *[lambda model: fully_shard(model, mesh=mesh)] * has_fsdp):
         whole = torch.nn.Sequential(
             ours.RMSNorm(6), torch.nn.RMSNorm(6, 1e-6), ours.LayerNormMLP(6, 8, device="cpu")
@@ -84,8 +89,6 @@ def data_parallel(mesh):
             for module, batch in (whole, x), (wrapped, x[mesh.get_local_rank()]):
                 module(batch).sin().mean().backward()
                 torch.optim.SGD(module.parameters(), lr=1).step()
-                if torch.__version__ < "2.8":  # on the CPU its FSDP accumulates wrongly, with torch's own norms too
-                    module.zero_grad()
         close([_full(p) for p in model.parameters()], list(whole.parameters()))
 
 
@@ -106,7 +109,7 @@ def patching(mesh):
     # After sharding. FSDP1 needs a GPU, and torch 2.6's FSDP2 too.
     wrappers = [functools.partial(FullyShardedDataParallel, use_orig_params=each) for each in (False, True)]
     wrappers = wrappers * (device == "cuda") + [functools.partial(fully_shard, mesh=mesh)]
-    for wrap in wrappers * (device == "cuda" or torch.__version__ >= "2.7"):
+    for wrap in wrappers * has_fsdp_on(device):
         whole = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.RMSNorm(8, 1e-6)).to(device)
         torch.nn.init.normal_(whole[1].weight)
         wrapped, x = wrap(copy.deepcopy(whole)), torch.randn(4, 8, device=device)
@@ -129,7 +132,7 @@ def fusing(mesh):
             fully_shard(module, mesh=mesh)
         return model
 
-    for wrap in torch.nn.parallel.DistributedDataParallel, shard:
+    for wrap in torch.nn.parallel.DistributedDataParallel, *[shard] * has_fsdp_on(mesh.device_type):
         stock = Model(whole, 2).to(mesh.device_type)
         model = copy.deepcopy(stock)
         wrapped = wrap(model)
@@ -330,7 +333,8 @@ def main(place, rank, size, store):
         mesh = init_device_mesh("cuda" if place == "gpu" else "cpu", (int(size),))
     everywhere = [sharded_tensors, data_parallel, patching, sequence_parallel, tensor_parallel]
     on_kernels = [fusing] * (torch.__version__ >= "2.7") + [column_parallel_and_overlaps] * (torch.__version__ >= "2.9")
-    on_kernels += [sharded_activations] + [megatron] * bool(importlib.util.find_spec("megatron"))
+    has_megatron = bool(importlib.util.find_spec("megatron")) and hasattr(torch.jit, "script")  # which it imports
+    on_kernels += [sharded_activations] + [megatron] * has_megatron
     checks = {
         "emulator": {"formula": everywhere, "emulator": everywhere + on_kernels},
         "gpu": {"gpu": everywhere + on_kernels},

@@ -53,9 +53,12 @@ EXPECTED = {
     "QwenImage": {ROTATION: 4, MODULATION: 4, GATED_ADD: 2, FORK: 2},
     "ViT": {GATED_ADD: 1, FORK: 1},
 }
+QUICK = ("Llama", "Qwen3", "Gemma3", "Flux", "ViT")  # between them they have each kind of fusion
 
 
-@pytest.mark.parametrize("family", EXPECTED)
+@pytest.mark.parametrize(
+    "family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.thorough) for name in EXPECTED]
+)
 # Torch 2.11 reuses a cuDNN backward for a gradient with other strides, which corrupts stock Flux's gradients too.
 @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def test_models(kernel_device, family):

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import gc
 import importlib
 import inspect
 
@@ -15,14 +16,14 @@ from .fusing import needs_fusing
 
 TREE = ast.parse(inspect.getsource(internals))
 # The first version of torch that has it, for what is used only from then on.
-SINCE = {"is_exporting": "2.7", "get_eval_frame_callback": "2.7"}
+SINCE = {"is_exporting": "2.7", "get_eval_frame_callback": "2.7", "ScalingType": "2.16", "SwizzleType": "2.16"}
 
 
 def dotted_names():
     """Every torch.a.b in the file, and everything that it imports from torch."""
     for node in ast.walk(TREE):
         if isinstance(node, ast.Attribute) and (text := ast.unparse(node)).replace(".", "").isidentifier():
-            if text.startswith("torch."):
+            if text.startswith("torch.") and not text.startswith("torch.ops.symm_mem."):  # test_distributed has these
                 yield text
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
@@ -54,6 +55,19 @@ def test_the_short_cuts_that_have_a_slower_stand_in():
     assert isinstance(torch.ops.cupy_rmsnorm.run.default._op, functools.partial)
     if torch.version.cuda:
         assert callable(torch._C._cuda_getDevice) and callable(torch._C._cuda_getCurrentRawStream)
+
+
+@needs_fusing
+@pytest.mark.parametrize("cause", ["a reset", "a class that dies"])
+def test_guards_lapse(cause):
+    kinds = [type("Settings", (), {"scale": 2})]
+    function = eval("lambda x, kind: x * kind.scale")  # with code of its own, and so with no earlier trace
+    torch.compile(function, backend="eager")(torch.ones(2), kinds[0])
+    guards = internals.Guards(function)
+    assert not guards.have_lapsed()
+    torch.compiler.reset() if cause == "a reset" else kinds.clear()
+    gc.collect(), gc.collect()
+    assert guards.have_lapsed()
 
 
 def test_the_attributes_of_modules_and_tensors():

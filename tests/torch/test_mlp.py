@@ -346,4 +346,6 @@ def test_a_checkpoint_recomputes_in_the_precision_of_its_forward(fp8_device, use
 def test_a_trace_in_fp8_replays(fp8_device):
     block, x = build(fp8_device, 64, 96, 0.1, params_dtype=torch.bfloat16)
     with fp8_autocast():
-        close(make_fx(block)(x)(2 - x), block(2 - x))
+        traced = make_fx(block)(x)
+        with torch.set_grad_enabled(torch.__version__ < "2.16"):  # which records `detach` as an alias
+            close(traced(2 - x), block(2 - x))

@@ -213,6 +213,21 @@ def symmetric_operator(name: str, group: "ProcessGroup") -> Callable[..., Any]:
     return getattr(torch.ops.symm_mem, name)  # type: ignore[no-any-return]
 
 
+@functools.cache
+def _symmetric_gemms_name_their_scaling() -> bool:
+    from torch.distributed import _symmetric_memory  # noqa: F401  (it defines the operators)
+
+    return "scaling_type_a" in str(torch.ops.symm_mem.fused_all_gather_scaled_matmul.default._schema)
+
+
+def symmetric_scaling(scale: Tensor) -> tuple[int, ...]:
+    """What follows a scale among those GEMMs' arguments: its kind and layout in torch 2.16, and earlier nothing."""
+    if not _symmetric_gemms_name_their_scaling():
+        return ()
+    kinds, layouts = torch.nn.functional.ScalingType, torch.nn.functional.SwizzleType
+    return (kinds.TensorWise if scale.numel() == 1 else kinds.RowWise).value, layouts.NO_SWIZZLE.value
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """It does not wait for a GPU, where a failure shows at a later call."""
     torch._assert_async(condition, message)
@@ -493,15 +508,22 @@ def trace_drew_python_random_numbers() -> bool:
     return bool(InstructionTranslator.current_tx().output.random_calls)
 
 
+# Python's builtins, Dynamo's stand-ins for them, and the dicts that `has_global_hooks` reads.
+_UNCHANGING_SOURCES = re.compile(r"__builtins_dict_|_dynamo_dot_polyfills|_dot_module'\]\._global_\w+_hooks")
+
+
 def keeping_guards(is_needed: Callable[[str], bool]) -> dict[str, Any] | None:
     """torch.compile's options for keeping only some guards. `is_needed` is given what each reads, as source code."""
 
+    def is_kept(guard: Any) -> bool:
+        if guard.guard_type == "DUPLICATE_INPUT" and inspect.ismodule(guard.value):
+            return False  # that two files have imported the same module needs no test
+        if guard.guard_type == "AUTOGRAD_SAVED_TENSORS_HOOKS":
+            return False  # only a compiled backward takes those in
+        return not _UNCHANGING_SOURCES.search(guard.name) and is_needed(guard.name)
+
     def kept(guards: Sequence[Any]) -> list[bool]:
-        # That two files have imported the same module needs no test.
-        return [
-            is_needed(each.name) and not (each.guard_type == "DUPLICATE_INPUT" and inspect.ismodule(each.value))
-            for each in guards
-        ]
+        return list(map(is_kept, guards))
 
     return {"guard_filter_fn": kept} if torch.__version__ >= "2.8" else None
 
@@ -513,6 +535,7 @@ class Guards:
         self._traced = function  # the entry lives as long as its code does
         self._entries = functools.partial(torch._C._dynamo.eval_frame._debug_get_cache_entry_list, function.__code__)
         self._manager = self._entries()[0].guard_manager
+        self._knows_its_entry = hasattr(self._manager, "cache_entry")  # the quicker way, which torch 2.16 has not
         self._check = self._manager.root.check
 
     def hold(self, arguments: Mapping[str, object]) -> bool:
@@ -520,6 +543,8 @@ class Guards:
 
     def have_lapsed(self) -> bool:
         """Whether an object that they know by its address has died, or torch.compiler.reset has been called."""
+        if self._knows_its_entry:
+            return self._manager.cache_entry is None
         entries = self._entries()
         return not entries or entries[0].guard_manager is not self._manager
 

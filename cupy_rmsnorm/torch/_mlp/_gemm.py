@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._dispatch.internals import scaled_mm, symmetric_operator
+from .._dispatch.internals import scaled_mm, symmetric_operator, symmetric_scaling
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -92,15 +92,18 @@ class Fp8Gemm(NamedTuple):
         _put(self._replace(writes=torch.float32, dtype=torch.float32).run(), into, overwrite)
 
     def after_gather(self, group: Group) -> tuple[Tensor, Tensor]:
+        of_a, of_b = symmetric_scaling(self.a_scale), symmetric_scaling(self.b_scale)
+        result_scales = () if of_a else ([None],)  # torch dropped this argument when it added those
         everyone, (product,) = symmetric_operator("fused_all_gather_scaled_matmul", group)(
-            self.a, [self.b], self.a_scale, [self.b_scale], 0, group.group_name, [self._aligned_bias()], [None],
-            [self.writes], [self.is_fast],
+            self.a, [self.b], self.a_scale, *of_a, [self.b_scale], *of_b, 0, group.group_name, [self._aligned_bias()],
+            *result_scales, [self.writes], [self.is_fast],
         )  # fmt: skip
         return everyone, product.to(self.dtype)
 
     def then_scatter(self, group: Group) -> Tensor:
         mine: Tensor = symmetric_operator("fused_scaled_matmul_reduce_scatter", group)(
-            self.a, self.b, self.a_scale, self.b_scale, "sum", 0, 0, group.group_name, [len(self.a), self.b.shape[1]],
+            self.a, self.b, self.a_scale, *symmetric_scaling(self.a_scale), self.b_scale,
+            *symmetric_scaling(self.b_scale), "sum", 0, 0, group.group_name, [len(self.a), self.b.shape[1]],
             out_dtype=self.writes, use_fast_accum=self.is_fast,
         )  # fmt: skip
         return mine.to(self.dtype)

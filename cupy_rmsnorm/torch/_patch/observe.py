@@ -179,6 +179,8 @@ class Observer(TorchFunctionMode):
         if event == "c_call" and not is_library(home):
             is_builtin_method = isinstance(callee.__self__, (*CONTAINERS, tuple, str, int, float))
             owner = "builtins" if is_builtin_method else callee.__module__ or type(callee.__self__).__module__
+            if isinstance(callee.__self__, type) and issubclass(callee.__self__, torch.autograd.Function):
+                self._refuse("calls torch.autograd.function.apply")  # which is no longer Python's in torch 2.16
             is_harmless = owner.partition(".")[0] in ("torch", "builtins", "math", "_operator")
             self._judge_call(owner, callee.__name__, is_harmless and callee.__name__ not in _EFFECTS, callee)
         elif event == "call" and not is_library(home):
