@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import re
 
@@ -77,25 +78,24 @@ def recorder(monkeypatch):
 
 
 def _sampling(item):
-    """Its backend, and n if only every n-th of its test's cases runs there by default, to save compilations."""
-    mark, place = (
-        item.get_closest_marker("sampled"),
-        re.search(r"emulator(-staged|-sm75)?|numpy|formula|gpu", item.name),
-    )
-    if place and not place[0].startswith("emulator"):
-        return place[0], 1
-    step = mark.args[0] if mark else 1
-    return (place[0], max(step, 5) if place[1] else step) if place else ("", step)
+    """Its group of cases, and n if only every n-th of them runs by default. Compiling takes most of the time."""
+    if "gpu" in item.name or "numpy" in item.name:
+        return None, 1
+    if other_limits := re.search("emulator-(staged|sm75)", item.name):  # these repeat the plain emulator's cases
+        return (item.module, other_limits[0]), 7
+    mark = item.get_closest_marker("sampled")
+    return (item.function, "emulator" in item.name), mark.args[0] if mark else 1
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    gc.freeze()  # else every collection walks all that torch, JAX and transformers have imported
     seen = collections.Counter()
     for item in items:
-        place, step = _sampling(item)
-        if seen[item.function, place] % step:
+        group, step = _sampling(item)
+        if seen[group] % step:
             item.add_marker("thorough")
-        seen[item.function, place] += 1
+        seen[group] += 1
     left_out = {name for name in ("download", "thorough") if name not in config.option.markexpr}
     left_out |= set() if has_gpu() else {"gpu"}
     dropped = [item for item in items if any(map(item.get_closest_marker, left_out))]

@@ -83,7 +83,7 @@ SPILL_CASES = [
 @pytest.mark.parametrize(
     "case", SPILL_CASES, ids=lambda case: str({**case, "neighbours": [*case.get("neighbours", ())]})
 )
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(9)
 def test_fused_kernels_do_not_spill_or_flush_on_sm_90(case):
     spilled_bytes = 0
     problems = [

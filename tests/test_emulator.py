@@ -59,7 +59,7 @@ for name in "emulator", "emulator-staged":
 """
 
 
-@pytest.mark.parametrize("is_faulty", [False, True])
+@pytest.mark.parametrize("is_faulty", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_the_emulator_under_address_sanitizer(is_faulty):
     library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(library):

@@ -159,7 +159,7 @@ def test_a_saturated_gate_gives_no_nan(backend):
 
 @every_operation
 @pytest.mark.parametrize("cols", [1024, 40000])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 def test_the_emulator_gives_the_same_bits_in_any_order_of_threads(operation, cols):
     rows = 3 + 200_000 // cols
     case = Case((rows, cols), operation, bias="same", magnitude=np.resize([1, 1000], rows)[:, None])

@@ -85,7 +85,7 @@ def both(name, transform, *arrays):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_results_gradients_and_tangents(place, name):
     def everything(f):
         return lambda *a: (f(*a), gradients(f)(*a), jax.jvp(f, a, tuple(map(jnp.cos, a)))[1])
@@ -123,6 +123,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.sampled(2)
 def test_transformations_combine(place, transform):
     found, wanted = both("modulated", TRANSFORMS[transform], *randn(*SHAPES))
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):

@@ -58,6 +58,7 @@ CASES = ROTATIONS | OTHERS
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(2)
 def test_values(backend, name):
     check(backend, CASES[name])
 

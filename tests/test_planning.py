@@ -65,7 +65,7 @@ def test_row_counts_share_a_few_kernels(cols):
 @pytest.mark.parametrize(
     ("operation", "cols"), [*((name, 1024) for name in OPERATIONS), ("plain", 96), ("plain", 4099)]
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_a_row_has_the_same_bits_on_both_sides_of_every_threshold(fused, operation, cols):
     most, limits = (12 << 20 if fused.on_gpu else 120_000) // cols, fused.device.limits
     counts = {1, most}

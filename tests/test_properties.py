@@ -74,7 +74,7 @@ def cases(draw, operations):
 
 @pytest.mark.parametrize("place", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("number", range(24))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 def test_random_problems(place, number):
     @seed(number)
     @settings(

@@ -53,7 +53,7 @@ def test_opcheck(kernel_device):
 
 
 @pytest.mark.parametrize("operation", WRITTEN_OUT)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_it_trains_under_one_graph_with_dynamic_shapes(kernel_device, operation):
     compiled = torch.compile(fused(operation), fullgraph=True, dynamic=True, backend=backend_for(kernel_device))
     for rows in (5, 7, 11):

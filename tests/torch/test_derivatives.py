@@ -22,7 +22,7 @@ ALL = (0, 1, 2, 3)
     ],
     ids=str,
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_gradcheck_and_gradgradcheck(device, operation, options):
     function, tensors = fused(operation, **options), inputs(device)
     assert gradcheck(function, tensors, check_forward_ad=True, check_batched_grad=True, fast_mode=True)

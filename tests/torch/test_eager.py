@@ -78,7 +78,7 @@ def test_the_incoming_gradient_is_not_overwritten(device):
 
 
 @every_operation
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 def test_every_combination_of_requires_grad(device, operation):
     tensors = inputs(device)
     wanted = results(WRITTEN_OUT[operation], tensors)[1:]

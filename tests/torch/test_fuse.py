@@ -53,7 +53,7 @@ EXPECTED = {
     "QwenImage": {ROTATION: 4, MODULATION: 4, GATED_ADD: 2, FORK: 2},
     "ViT": {GATED_ADD: 1, FORK: 1},
 }
-QUICK = ("Llama", "Qwen3", "Gemma3", "Flux", "ViT")  # between them they have each kind of fusion
+QUICK = ("Qwen3", "Gemma3", "Flux")  # Llama and a ViT also run in the tests of caches and of stochastic depth
 
 
 @pytest.mark.parametrize(
@@ -301,6 +301,7 @@ def test_exclude(kernel_device):
 
 
 @pytest.mark.parametrize("how", ["whole", "by block", "checkpointed"])
+@pytest.mark.sampled(2)
 def test_the_pass_runs_ahead_of_inductor_and_keeps_an_earlier_one(kernel_device, how):
     """On the CPU, where Inductor's own code takes long to compile, the graph that it would lower is interpreted."""
     from torch._inductor.compile_fx import compile_fx

@@ -50,6 +50,7 @@ def _instances(cls):
 KNOWN_TO_DIFFER = "Cohere|Unweighted|ImageGPT|TTS|L2Norm|InputScaled|Adaptive|MultiHead|Cumulative"
 
 
+@pytest.mark.thorough
 def test_every_norm_of_transformers_is_patched_rightly_or_left(kernel_device):
     patched, left, by_recipe = set(), set(), {}
     for module in norm_classes():
