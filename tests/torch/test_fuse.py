@@ -266,7 +266,10 @@ def test_autocast_lora_generate_and_copies(kernel_device, tmp_path, graphs):
         settings = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
         models[number] = peft.get_peft_model(model, settings).train()
     assert_as_stock(*models, torch.autocast(kernel_device, BF16)(run_model), 6)
-    assert len(graphs) <= 2 and "'rotary_dim': 16" in str(graphs[0])
+    if torch.__version__ < "2.8":  # inside a checkpoint, a block runs its own forward there
+        assert not graphs
+    else:
+        assert len(graphs) <= 2 and "'rotary_dim': 16" in str(graphs[0])
 
     ours.unpatch(fused)
     assert all(type(a) is type(b) for a, b in zip(fused.modules(), built("Qwen3")[0].modules(), strict=True))
