@@ -78,7 +78,11 @@ def recorder(monkeypatch):
 
 
 def _sampling(item):
-    """Its group of cases, and n if only every n-th of them runs by default. Compiling takes most of the time."""
+    """Returns the group that a test case is counted in, and a number n.
+
+    `make test` runs every n-th case of a group and leaves the others to `make test-thorough`. That saves compiling
+    their kernels, which takes most of the time.
+    """
     if "gpu" in item.name or "numpy" in item.name:
         return None, 1
     if other_limits := re.search("emulator-(staged|sm75)", item.name):  # these repeat the plain emulator's cases
