@@ -22,6 +22,7 @@ from .section import Bar, Rows, Section, Table
 
 CALLS = ("training", "generate")
 _MOST_PARAMETERS = 30_000_000
+_ADDS = ("the residual add", "the gated residual add", "an add after it")  # in the report's words
 # Each size that a config may have, under any of its names.
 _SMALL = {
     "vocab_size vocab_size_per_layer_input": 128,
@@ -127,6 +128,10 @@ def _measure() -> dict[str, Any]:
     return summary(found)
 
 
+def _mentions(notes: list[str], *words: str) -> bool:
+    return any(word in note for note in notes for word in words)
+
+
 def summary(found: dict[str, dict[str, Any]]) -> dict[str, Any]:
     built = {family: row for family, row in found.items() if "skipped" not in row}
     wrong = [family for family, row in built.items() if "error" in row or not all(row[c]["is_right"] for c in CALLS)]
@@ -138,12 +143,18 @@ def summary(found: dict[str, dict[str, Any]]) -> dict[str, Any]:
             "more": [family for family, each in right.items() if each[call]["fused"] > each[call]["patch"]],
             "fewer": sum(each[call]["fused"] < each[call]["patch"] for each in right.values()),
         }
+    with_experts = {family: each["notes"] for family, each in right.items() if each["has_experts"]}
+    row["with experts"] = len(with_experts)
+    row["add not fused"] = [family for family, notes in with_experts.items() if not _mentions(notes, *_ADDS)]
+    row["DeepSeek-V3 rotates"] = _mentions(right.get("deepseek_v3", {}).get("notes", []), "rotation")
     return row
 
 
 def _bars(rows: Rows) -> Iterator[Bar]:
     for row in rows:
         yield Bar("census, families that are wrong", len(row["wrong"]), 0)
+        yield Bar("census, families with experts whose residual add is not fused", len(row["add not fused"]), 0)
+        yield Bar("census, DeepSeek-V3's rotation is fused", row["DeepSeek-V3 rotates"], 1, at_least=True)
         for call in CALLS:
             yield Bar(f"census, {call}, share with fewer kernels", row[call]["fewer"] / row["families"], 0.8, True)
             yield Bar(f"census, {call}, families with more kernels", len(row[call]["more"]), 0)

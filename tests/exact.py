@@ -81,6 +81,21 @@ def exact_results(
         )
     before, after = (factor, 1.0) if operation == "gate_before" else (1.0, factor)
     values = values * before
+    if operation == "rotary":
+        own, other, partners = rotation_terms(given["cos"], given["sin"], x.shape[-1], **options)
+
+    def rotated(values):
+        return values * own + values[..., partners] * other
+
+    def rotated_back(gradient):
+        found = gradient * own
+        found[..., partners] += gradient * other
+        return found
+
+    rotates_first = options.get("rotate_first")
+    rotates_last = operation == "rotary" and not rotates_first
+    if rotates_first:
+        values = found["rotated"] = rotated(values)
     if is_centered:
         found["mean"] = (row_sum(values) / count).squeeze(axes)
         values = values - row_sum(values) / count
@@ -92,7 +107,7 @@ def exact_results(
     xhat_dtype, product_dtype = intermediate_dtypes(rounding, source, weight_dtype, out)
     xhat = stored(values / root, xhat_dtype)
     is_followed = (
-        operation == "gate_after" or options.get("post_activation") or {"cos", "scale", "shift"} & given.keys()
+        operation == "gate_after" or options.get("post_activation") or rotates_last or {"scale", "shift"} & given.keys()
     )
     is_stored_as_y = "bias" not in given and not is_followed and product_dtype == out
     affine = stored(xhat * weight, None if is_stored_as_y else product_dtype) + given.get("bias", 0.0)
@@ -100,11 +115,8 @@ def exact_results(
     found["norm"], found["y"], daffine = affine, affine * after + given.get("shift", 0.0), given["dy"] * after
     if options.get("post_activation"):
         found["y"], daffine = affine * logistic(affine), daffine * logistic(affine) * (1 + affine * logistic(-affine))
-    if operation == "rotary":
-        own, other, partners = rotation_terms(given["cos"], given["sin"], x.shape[-1], **options)
-        found["y"] = affine * own + affine[..., partners] * other
-        daffine = given["dy"] * own
-        daffine[..., partners] += given["dy"] * other
+    if rotates_last:
+        found["y"], daffine = rotated(affine), rotated_back(given["dy"])
 
     # The chain rule, a step at a time: through the division, the root, the squares and the centring.
     droot = -row_sum(daffine * weight * values) / root**2
@@ -113,7 +125,7 @@ def exact_results(
         dvalues = dvalues - row_sum(dvalues) / count
     if operation.startswith("add"):
         dvalues = found["dresidual"] = dvalues + given["dtotal"]
-    found["dx"] = dvalues * before * given.get("x_scale", 1.0)
+    found["dx"] = rotated_back(dvalues) if rotates_first else dvalues * before * given.get("x_scale", 1.0)
     if operation.startswith("gate"):
         found["dgate"] = slope * (dvalues * given["x"] if operation == "gate_before" else given["dy"] * affine)
     every_term = (daffine * xhat, daffine, given["dy"] * affine, given["dy"], dvalues * given["x"])

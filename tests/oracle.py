@@ -185,11 +185,20 @@ def _bounds(exact, operation, arrays, options):
     before_error, after_error = (gate_error, 0.0) if operation == "gate_before" else (0.0, gate_error)
 
     values, rstd = source.astype(np.float64) * before, np.expand_dims(exact["rstd"], axes)
+    rotates_first, values_error = options.get("rotate_first"), 0.0
+    rotates_last = operation == "rotary" and not rotates_first
+    if operation == "rotary":
+        tables = (arrays[name].astype(np.float64) for name in ("cos", "sin"))
+        own, other, partners = map(np.abs, rotation_terms(*tables, source.shape[-1], **options))
+    if rotates_first:
+        values_error = 3 * u * (np.abs(values) * own + np.abs(values)[..., partners] * other) + 2 * tiny
+        values = exact["rotated"]
     centre = np.expand_dims(exact["mean"], axes) if "mean" in exact else 0.0
     centre_error = tree * mean(np.abs(values)) + tiny if "mean" in exact else 0.0
     xhat = (values - centre) * rstd
     rstd_error = tree / 2 + 3 * u + mean(xhat**2 * before_error) + (centre_error * rstd) ** 2 + tiny / rstd  # relative
-    xhat_error = np.abs(xhat) * (rstd_error + before_error + 2 * u) + (centre_error + tiny) * rstd + tiny
+    rstd_error = rstd_error + mean(np.abs(xhat) * values_error * rstd)
+    xhat_error = np.abs(xhat) * (rstd_error + before_error + 2 * u) + (centre_error + values_error + tiny) * rstd + tiny
 
     weight = wide("weight", 1.0) + (options.get("weight_offset", 0.0) if arrays.get("weight") is not None else 0)
     weight_error = u * (np.abs(weight) + np.abs(wide("weight")))
@@ -199,7 +208,9 @@ def _bounds(exact, operation, arrays, options):
     product = used_xhat * weight
     product_error = used_error * np.abs(weight) + np.abs(used_xhat) * weight_error + u * np.abs(product) + tiny
     affine = np.abs(product) + np.abs(wide("bias"))
-    is_followed = operation == "gate_after" or options.get("post_activation") or {"cos", "scale", "shift"} & set(arrays)
+    is_followed = (
+        operation == "gate_after" or options.get("post_activation") or rotates_last or {"scale", "shift"} & set(arrays)
+    )
     is_last = arrays.get("bias") is None and not is_followed and steps[1] == arrays["dy"].dtype
     affine_error = rounding_doubt(product, product_error, None if is_last else steps[1])[0] + 2 * u * affine
 
@@ -216,9 +227,7 @@ def _bounds(exact, operation, arrays, options):
         y_error = 1.1 * affine_error + curve_error * np.abs(norm)
         daffine = dy * np.abs(logistic(norm) * (1 + norm * logistic(-norm)))
         daffine_error = dy * (0.5 * affine_error + 2 * curve_error * (1 + np.abs(norm)))
-    if operation == "rotary":
-        tables = (arrays[name].astype(np.float64) for name in ("cos", "sin"))
-        own, other, partners = map(np.abs, rotation_terms(*tables, source.shape[-1], **options))
+    if rotates_last:
         each_error = affine_error + 3 * u * affine
         y_error, daffine = each_error * own + each_error[..., partners] * other, dy * own + (dy * other)[..., partners]
         daffine_error = 3 * u * daffine
@@ -229,6 +238,9 @@ def _bounds(exact, operation, arrays, options):
     inherited = inherited + np.abs(xhat) * mean(g * xhat_error + g_error * np.abs(xhat))
     dvalues = rstd * terms + np.abs(wide("dtotal"))
     dvalues_error = rstd * (inherited + terms * (tree + rstd_error)) + 4 * u * dvalues + tiny
+    if rotates_first:
+        each_error = dvalues_error + 3 * u * dvalues
+        dvalues_error = each_error * own + (each_error * other)[..., partners] + 2 * tiny
     if operation == "gate_before":
         dgate = np.abs(wide("x")) * (dvalues_error * slope + dvalues * slope_error)
     else:

@@ -63,6 +63,10 @@ CASES = {
         lambda x, o, w, s: rms(x * jax.nn.sigmoid(o)) * w,
     ),
     "rotary": (lambda x, o, w, s: ours.rotary_rms_norm(x, COS, SIN, w), lambda x, o, w, s: rotated(rms(x) * w)),
+    "rotated first": (
+        lambda x, o, w, s: ours.rotary_rms_norm(x, COS, SIN, w, rotate_first=True),
+        lambda x, o, w, s: rms(rotated(x)) * w,
+    ),
     "modulated": (
         lambda x, o, w, s: ours.add_modulated_norm(x, o, s, w, x_scale=2 * s, centered=True),
         lambda x, o, w, s: (layer(o + 2 * s * x) * (1 + s) + w, o + 2 * s * x),

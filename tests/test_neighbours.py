@@ -54,7 +54,11 @@ OTHERS = {
         (4, 30, 6, 40), neighbours={"bias": (4, 1, 1, 40)}, parameter_shape=(6, 40)
     ),
 }
-CASES = ROTATIONS | OTHERS
+ROTATIONS_FIRST = {
+    f"rotated first, {name}": dataclasses.replace(case, options=case.options | {"rotate_first": True})
+    for name, case in ROTATIONS.items()
+}
+CASES = ROTATIONS | ROTATIONS_FIRST | OTHERS
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -76,6 +80,8 @@ def test_the_other_usual_heads(kernel_device, head):
         rotary((2, 1024, 16, 128), (1024, 1, 128)),
         rotary((2048, 12, 128), (2048, 1, 64), ACROSS, "float32", interleaved=True, rotary_dim=128),
         rotary((300, 200, 96), (300, 1, 96), ACROSS),
+        rotary((2, 1024, 10, 128), (1024, 1, 64), rotary_dim=128, rotate_first=True),
+        rotary((30, 2000, 96), (30, 1, 96), ACROSS, rotate_first=True),
         Case((2, 1024, 3072), "add_modulated", neighbours=modulation(2, 1, 3072, gated=True), options=CENTERED),
         Case((1, 96, 4, 60, 208), axis=(1,), options=SILU),
     ],
@@ -86,7 +92,7 @@ def test_sizes_that_fill_a_gpu(case):
         check(backend, case)
 
 
-@pytest.mark.parametrize("name", ["in the thread", "in memory", "gated"])
+@pytest.mark.parametrize("name", ["in the thread", "in memory", "rotated first, in memory", "gated"])
 def test_rows_keep_their_bits_in_any_batch_and_gradients_from_run_to_run(kernel_device, name):
     case, place = CASES[name], "gpu" if kernel_device == "cuda" else "emulator"
     arrays, tokens = case.arrays(), max(case.shape[:-1])

@@ -43,7 +43,7 @@ def cases(draw, operations):
     neighbours = {}
     if operation == "rotary":
         pairs = draw(st.sampled_from([shape[-1] // 2, max(shape[-1] // 4, 1)]) | st.integers(1, shape[-1] // 2))
-        options |= {"rotary_dim": 2 * pairs, "interleaved": draw(st.booleans())}
+        options |= {"rotary_dim": 2 * pairs, "interleaved": draw(st.booleans()), "rotate_first": draw(st.booleans())}
         neighbours = tables(*broadcast(())[:-1], pairs * draw(st.integers(1, 2)))
     elif operation.endswith("modulated"):
         options["centered"], like = draw(st.booleans()), broadcast(axis)

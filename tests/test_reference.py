@@ -19,6 +19,7 @@ every_case = pytest.mark.parametrize(
         Case(SHAPE, "rotary", neighbours=tables(5, 1, 20)),
         Case(SHAPE, "rotary", neighbours=tables(3, 10), options={"rotary_dim": 20, "interleaved": True}),
         Case(SHAPE, "rotary", neighbours=tables(12), options={"rotary_dim": 24}),
+        Case(SHAPE, "rotary", neighbours=tables(5, 1, 20), options={"rotate_first": True}),
         Case(SHAPE, "modulated", neighbours=modulation(5, 1, 24)),
         Case(SHAPE, "add_modulated", neighbours=modulation(5, 1, 24, gated=True), options={"centered": True}),
     ],
@@ -34,7 +35,7 @@ def test_it_gives_the_exact_results(case, options):
         case.options | options,
     )
     found, exact = run(reference, case.operation, arrays, **options), exact_results(case.operation, arrays, **options)
-    assert found.keys() == exact.keys() - {"norm"}
+    assert found.keys() == exact.keys() - {"norm", "rotated"}
     for name, values in found.items():
         np.testing.assert_allclose(values.astype(float), exact[name], rtol=1e-11, atol=1e-12, err_msg=name)
 

@@ -3,6 +3,7 @@
 import math
 
 from .._spec.dtypes import ITEMSIZE
+from .._spec.problem import Problem
 from .._spec.strides import dense
 from .layout import Layout, Placement, RowCount
 from .sizes import Integer, ceil_div, example
@@ -16,6 +17,14 @@ def densest_axis(placement: Placement) -> int:
     """Counted through the row axes and then the column axes."""
     strides = [abs(example(stride)) or math.inf for stride in placement.row_strides + placement.col_strides]
     return min(reversed(range(len(strides))), key=strides.__getitem__)
+
+
+def only_transposes(problem: Problem, layout: Layout) -> bool:
+    """Whether y is just x in another layout, so that the copy is the whole call."""
+    if not problem.options.skips_norm or problem.options.post_activation or layout.placements.keys() != {"x", "y"}:
+        return False
+    x, y = layout.placements["x"], layout.placements["y"]
+    return x.dtype == y.dtype and densest_axis(x) != densest_axis(y)
 
 
 def dense_placement(layout: Layout, dtype: str) -> Placement:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._spec.dtypes import ITEMSIZE
 from .._spec.operands import OPERANDS, Role, is_column_sum
 from .._spec.problem import Problem
-from .copies import copy_step, dense_placement, densest_axis
+from .copies import copy_step, dense_placement, densest_axis, only_transposes
 from .finish import Partials, finishing_steps
 from .layout import Placement, RowCount, fold
 from .passes import passes
@@ -93,7 +93,8 @@ class _Planner:
             for name, placement in self.layout.placements.items()
             if not problem.backward or OPERANDS[name].read(problem.options, self.layout.placements)
         }
-        copied = self.copy_scattered(gpu)
+        self.only_transposes = only_transposes(problem, self.layout)
+        copied = [] if self.only_transposes else self.copy_scattered(gpu)
         access = {}
         for name, slot in self.slots.items():
             if (role := OPERANDS[name].role) in (Role.ELEMENTS, Role.PARAMETER):
@@ -142,6 +143,8 @@ class _Planner:
 
     def forward(self) -> None:
         layout = self.layout
+        if self.only_transposes:
+            return self.steps.append(copy_step(layout, self.rows, self.slots["x"], self.slots["y"]))
         if layout.cols and (tile := forward_tile(self.work)):
             return self.step("fused_forward", tile, self.slots, ceil_div(layout.rows, tile.rows))
 

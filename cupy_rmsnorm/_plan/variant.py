@@ -84,10 +84,13 @@ def _types(step: Step, problem: Problem, index: str) -> dict[str, str]:
     formats = problem.roundings
     if problem.from_output:  # an xhat that is recovered from y has been rounded already
         formats.pop("xhat", None)
+    held = problem.normalised_dtype
+    if problem.options.gate_first or (problem.options.rotate_first and "cos" in problem):
+        held = min(formats.get("gated") or formats.get("rotated") or acc, acc, key=ITEMSIZE.__getitem__)
     types = {
         "Acc": acc,
         "Index": index,
-        "HeldFormat": acc if problem.options.gate_first else problem.normalised_dtype,
+        "HeldFormat": held,
         "OutFormat": problem.out_dtype,
         **{f"{name.title()}Format": formats.get(name, "float64") for name in ROUNDED},
     }
@@ -120,6 +123,7 @@ def _constants(step: Step, problem: Problem, tile: Tile, slots: int) -> dict[str
         "kRotaryCols": rotation.cols,
         "kHeadCols": rotation.head_cols or 1,
         "kRotaryRun": rotation.run(tile.elements),
+        "kRotatesFirst": options.rotate_first and "cos" in step.slots,
         "kInterleaved": rotation.interleaved,
         "kHalfTables": rotation.has_half_tables,
         "kBackward": problem.backward,
@@ -150,6 +154,7 @@ def _arguments(step: Step, problem: Problem, slots: int) -> tuple[tuple[Integer,
         strides[slot] = placement.row_strides + placement.col_strides
     integers = [layout.rows, step.walkers, layout.cols, layout.groups, step.spans, 0]
     integers += [0, *layout.row_shape[1:], *layout.col_shape, *(stride for array in strides for stride in array)]
-    reals = [problem.eps, options.weight_offset, 1 / layout.cols if layout.cols else math.inf, math.sqrt(layout.cols)]
+    divisor = 1 if options.sums_squares else layout.cols
+    reals = [problem.eps, options.weight_offset, 1 / divisor if divisor else math.inf, math.sqrt(divisor)]
     real = "d" if problem.accumulator == "float64" else "f"
     return tuple(integers), struct.pack(f"={len(reals)}{real}", *reals)

@@ -107,6 +107,8 @@ class Checker:
             self.refuse_together(*exclusive[:2])
         if exclusive:
             self.refuse_memory_efficient(exclusive[0])
+        if self.options.centered and (self.options.skips_norm or self.options.sums_squares):
+            raise ValueError("centered is True; it cannot go with skips_norm or sums_squares")
         for step in STEPS:
             step.check(self)
 
@@ -170,6 +172,8 @@ class Checker:
         if operand.role is Role.SCALES:
             return STEP_OF[name].result(self, name)
         dtype, like = self._dtype(name), self.given.get(operand.gradient_of or "x", self.given["x"])
+        if order := self.options.order_of(name, len(like.shape)):
+            return dense(like.shape, dtype, order)
         if operand.role is Role.ELEMENTS:
             return dense_like(like, dtype)
         # The kernels write a parameter's gradient group by group.

@@ -5,6 +5,7 @@ A library supplies the few operations in which they differ. The fused steps' own
 
 import abc
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -147,6 +148,10 @@ class Formula(abc.ABC, Generic[Values]):
     def _safe_mean(self, values: Values, unit: Values | None) -> Values:
         return self.mean(values) if unit is None else self.mean(values / unit) * unit
 
+    def _mean_or_sum(self, products: Values) -> Values:
+        mean = self.mean(products)
+        return mean * math.prod(products.shape[axis] for axis in self.axes) if self.options.sums_squares else mean
+
     def normalised(self, values: Values) -> tuple[Values, dict[str, Values]]:
         """xhat and the statistics. Each row is scaled by a power of two, so that its sums stay in range."""
         statistics = {}
@@ -160,7 +165,7 @@ class Formula(abc.ABC, Generic[Values]):
             statistics["mean"], values = rough + missed, values - missed
         unit = self.unit(values)
         scaled = values if unit is None else values / unit
-        rstd = self.inverse_root(self.mean(scaled * scaled), unit)
+        rstd = self.inverse_root(self._mean_or_sum(scaled * scaled), unit)
         return scaled * rstd, statistics | {"rstd": rstd if unit is None else rstd / unit}
 
     def weight(self) -> Values:
@@ -214,7 +219,7 @@ class Formula(abc.ABC, Generic[Values]):
         for step in reversed(self.steps):
             dnorm = step.after_norm_backward(self, dnorm, xhat)
         dxhat = self.weighted(dnorm)
-        dvalues = dxhat if self.options.skips_norm else dxhat - xhat * self.mean(dxhat * xhat)
+        dvalues = dxhat if self.options.skips_norm else dxhat - xhat * self._mean_or_sum(dxhat * xhat)
         dvalues = rstd * (dvalues - self.mean(dxhat) if self.options.centered else dvalues)
         if "dtotal" in self:
             dvalues = dvalues + self.operand("dtotal")

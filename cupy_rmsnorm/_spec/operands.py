@@ -16,7 +16,7 @@ def _rereads_norm(options: Options, names: Collection[str]) -> bool:
 
 
 OPERANDS = {
-    "x": Operand(Role.ELEMENTS, read=lambda options, _: not options.skips_norm),
+    "x": Operand(Role.ELEMENTS, read=lambda options, names: not options.skips_norm or "dweight" in names),
     "y": Operand(Role.ELEMENTS, ("fp8_dtype", "out_dtype", "x"), returned=always, argument="out"),
     "rstd": Operand(Role.STATISTIC, returned=lambda options, _: not options.fp8, saved=always),
     "mean": Operand(
@@ -75,5 +75,7 @@ def saved_for_backward(options: Options, given: Collection[str]) -> dict[str, st
     """Backward's name for each of forward's inputs and results that it takes, and forward's own."""
     there = (*given, *forward_results(options, given, statistics=True))
     others = {name: each.saved_from or name for name, each in OPERANDS.items() if each.saved(options, given)}
-    normalised = "y" if options.memory_efficient or options.skips_norm else "total" if "residual" in given else "x"
+    # Without a norm or a weight backward needs only a shape, and the next layer is likely to keep y anyway.
+    keeps_y = options.memory_efficient or (options.skips_norm and "weight" not in given)
+    normalised = "y" if keeps_y else "total" if "residual" in given else "x"
     return {"x": normalised} | {name: source for name, source in others.items() if source in there}

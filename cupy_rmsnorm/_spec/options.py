@@ -42,7 +42,14 @@ class Options(NamedTuple):
     interleaved: bool = False
     rotary_dim: int | None = None  # None: the tables' width
     power_of_two: bool = False  # of the FP8 scales
-    skips_norm: bool = False  # rstd is 1, for a rotation that follows no norm
+    skips_norm: bool = False  # rstd is 1, for a step that has no norm next to it
+    rotate_first: bool = False
+    sums_squares: bool = False  # in place of taking their mean, which is L2 normalisation
+    wide_dtype: str | None = None  # the steps round as they would for a y of this dtype, which is narrowed last
+    # The order of a result's axes in memory, outermost first. None: as x's, or going backward as the saved input's.
+    y_order: tuple[int, ...] | None = None
+    total_order: tuple[int, ...] | None = None
+    dx_order: tuple[int, ...] | None = None
 
     @property
     def gates_after(self) -> bool:
@@ -51,6 +58,11 @@ class Options(NamedTuple):
     @property
     def fp8_dtype(self) -> str | None:
         return self.fp8 and FP8[self.fp8]
+
+    def order_of(self, result: str, rank: int) -> tuple[int, ...] | None:
+        """The one that is asked for. It does not apply once vmap has added an axis."""
+        order: tuple[int, ...] | None = getattr(self, f"{result}_order", None)
+        return order if order and sorted(order) == list(range(rank)) else None
 
     def eps_for(self, normalised_dtype: str) -> float:
         return float(np.finfo(accumulator(normalised_dtype)).eps) if self.eps is None else self.eps
@@ -108,6 +120,10 @@ def _real(name: str, value: object, least: float) -> float:
     return float(value)
 
 
+def _axes(name: str, value: object) -> tuple[int, ...] | None:
+    return None if value is None else integers(name, value)
+
+
 def _rotary_dim(name: str, value: object) -> int | None:
     if value is None:
         return None
@@ -132,7 +148,7 @@ def _float_dtype(name: str, value: object) -> str | None:
 DTYPE_OPTIONS = tuple(name for name in Options._fields if name.endswith("_dtype"))
 _FLAGS = [name for name, default in Options._field_defaults.items() if default is False]
 _CHECKS: dict[str, Callable[..., Any]] = {
-    "axis": lambda name, value: None if value is None else integers(name, value),
+    **dict.fromkeys(("axis", "y_order", "total_order", "dx_order"), _axes),
     "eps": functools.partial(_real, least=0.0),
     "weight_offset": functools.partial(_real, least=-_LARGEST_FLOAT32),
     "rounding": functools.partial(one_of, allowed=get_args(Rounding)),

@@ -16,8 +16,9 @@ def roundings(options: Options, dtypes: Mapping[str, str], normalised: str, out:
     `dtypes` has each operand's. `normalised` is the dtype of what is normalised, and `out` is y's.
     """
     formats: dict[str, str] = {}
+    wide = options.wide_dtype or out
     if options.rounding == "before_weight":
-        formats["xhat"] = normalised if ITEMSIZE[normalised] < ITEMSIZE[out] else out
+        formats["xhat"] = normalised if ITEMSIZE[normalised] < ITEMSIZE[wide] else wide
         if "weight" in dtypes:
             formats["product"] = promoted(formats["xhat"], dtypes["weight"])
     steps = steps_in(options, dtypes)
@@ -25,10 +26,10 @@ def roundings(options: Options, dtypes: Mapping[str, str], normalised: str, out:
     if options.stepwise:
         # Eager code narrows its result last, so out_dtype can only widen the norm.
         x = options.dx_dtype or dtypes["x"]
-        formats["norm"] = norm = out if ITEMSIZE[out] > ITEMSIZE[x] else x
+        formats["norm"] = norm = wide if ITEMSIZE[wide] > ITEMSIZE[x] else x
         last: str | None = "norm"
         for step in steps:
-            formats |= (own := step.roundings(dtypes, x, norm))
+            formats |= (own := step.roundings(options, dtypes, x, norm))
             if step.follows_norm(options):
                 last = next(reversed(own), None)
         if last and formats[last] == out:  # y's own rounding repeats it

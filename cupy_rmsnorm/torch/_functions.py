@@ -96,14 +96,14 @@ def rotary_rms_norm(
     eps: float | None = None, *, bias: Tensor | None = None, interleaved: bool = False, rotary_dim: int | None = None,
     stepwise: bool = False, weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, axis: int | None = None,
-    out: Tensor | None = None,
+    out: Tensor | None = None, rotate_first: bool = False,
 ) -> Tensor:
     """`cupy_rmsnorm.rotary_rms_norm` on tensors. It refuses `memory_efficient`, and a table that needs a gradient."""
     _require("cos", cos)
     _require("sin", sin)
     norm = rotary_norm(
         normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, axis, stepwise, interleaved,
-        rotary_dim,
+        rotary_dim, rotate_first,
     )
     return normalize(norm, input, weight, bias, cos=cos, sin=sin, y=out)[0]
 

@@ -54,6 +54,7 @@ DEVICE float rough_exp2(float a) {
   return a;
 }
 DEVICE float exponential(float a) { return expf(a); }
+DEVICE float error_function(float a) { return erff(a); }
 
 DEVICE double add(double a, double b) { return __dadd_rn(a, b); }
 DEVICE double subtract(double a, double b) { return __dsub_rn(a, b); }
@@ -67,6 +68,7 @@ DEVICE double rough_rsqrt(double a) { return rsqrt(a); }
 DEVICE double rough_reciprocal(double a) { return 1 / a; }
 DEVICE double rough_exp2(double a) { return exp2(a); }
 DEVICE double exponential(double a) { return exp(a); }
+DEVICE double error_function(double a) { return erf(a); }
 
 // ---- Conversions, all to nearest even. In a packed pair, `low` has the lower address.
 

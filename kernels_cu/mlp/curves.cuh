@@ -3,7 +3,7 @@
 #include "device/formats.cuh"
 #include "device/sigmoid.cuh"
 
-enum class Curve { kGelu, kQgelu, kRelu, kSrelu, kSilu, kSigmoid };
+enum class Curve { kGelu, kQgelu, kRelu, kSrelu, kSilu, kSigmoid, kExactgelu };
 
 // Format, Acc, kCurve, kGated, kStepwise, and the kernel's own constants.
 #include "variant.cuh"
@@ -18,6 +18,11 @@ struct Activated {
       const Acc positive = a < 0 ? 0 : a;
       value = kCurve == Curve::kRelu ? positive : positive * positive;
       by_a = kCurve == Curve::kRelu ? Acc(a > 0) : 2 * positive;
+    } else if constexpr (kCurve == Curve::kExactgelu) {
+      constexpr Acc kRootOfHalf = 0.7071067811865476, kPeakDensity = 0.3989422804014327;
+      const Acc share = Acc(0.5) * (1 + error_function(a * kRootOfHalf));
+      value = a * share;
+      by_a = share + a * kPeakDensity * exponential(Acc(-0.5) * a * a);
     } else {
       // The rest are sigmoid(z), or a * sigmoid(z). GELU's tanh form is that too, with z twice the tanh's argument.
       constexpr Acc kLinear = 1.5957691216057308, kCubic = kLinear * Acc(0.044715);

@@ -65,6 +65,12 @@ template <class T> class BackwardRow {
   DEVICE void load_rotation(const Args& args, const T& tile, const Row& row) {
     if constexpr (kRotates) rotation.load(args, tile, row);
     if constexpr (Rotation<T>::kReloads) load_partners(partner_dy, args, tile, row);
+    if constexpr (kRotatesFirst && Rotation<T>::kReloads) {
+      own_tables.template load<false, false>(args, tile, row);
+      partners_tables.template load<true, true>(args, tile, row);
+      load_partners(partner_x, args, tile, row);
+      load_partners(partner_parameters.weight, args, tile, of_parameters(args, row));
+    }
   }
   DEVICE void prefetch(const Args& args, const T& tile, const Row& row) {
     for_each_fragment([&](auto& fragment) { fragment.prefetch(args, tile, row); });
@@ -73,20 +79,22 @@ template <class T> class BackwardRow {
     for_each_fragment([&](auto& fragment) { fragment.stay_packed(args); });
   }
 
-  // Follows the loads, and precedes all below. Where dnorm is much work, it is found once and held.
+  // Follows the loads, and precedes all below. Where dnorm or a rotated x is much work, it is found once and held.
   DEVICE void prepare(const Args& args, const T& tile, const Parameters<T>& parameters) {
     UNROLL for (int k = 0; k < T::kVectors; k++) {
-      if constexpr (kRotates) {
-        held_dnorm[k] = rotation.backward(tile, k, [&](int j) { return dy.values(j); }, [&] { return partner_dy.values(k); });
+      if constexpr (kRotatesFirst) {
+        held[k] = (Rotation<T>::kReloads ? own_tables : rotation).of_input(tile, k, x, partner_x);
+      } else if constexpr (kRotates) {
+        held[k] = rotation.backward(tile, k, [&](int j) { return dy.values(j); }, [&] { return partner_dy.values(k); });
       } else if constexpr (kActivates) {
         const Values norm = parameters.apply(args, k, padded_xhat(args, tile, parameters, k));
-        held_dnorm[k] = dy.values(k) * Gating<Values, kPostActivation>(norm).slope;
+        held[k] = dy.values(k) * Gating<Values, kPostActivation>(norm).slope;
       }
     }
   }
 
   DEVICE GradientSums sums(const Args& args, const T& tile, const Parameters<T>& parameters, int k) const {
-    if constexpr (kSkipsNorm) return GradientSums(0);  // and x is absent, so dx = g
+    if constexpr (kSkipsNorm) return GradientSums(0);
     const Values g = parameters.scaled(args, k, dnorm(parameters, k)), normalised = padded_xhat(args, tile, parameters, k);
     return GradientSums::each([&](int i) { return dot(g, i == 0 ? normalised : Values(1)); });
   }
@@ -116,16 +124,26 @@ template <class T> class BackwardRow {
   DEVICE void store(const Args& args, const T& tile, const Row& row, const Parameters<T>& parameters,
                     const GradientSums& sums, ParameterGradients<T>& gradients, int k) const {
     const GradientSums means = sums * args.inverse_cols;
-    const Values normalised = xhat(args, parameters, k), g = parameters.scaled(args, k, dnorm(parameters, k));
-    Values dx = multiply_add(normalised, multiply(means.at[0], Acc(-1)), g);
-    dx = centred(dx, means.at[kRowSums - 1]);
+    const auto through_norm = [&](const Values& normalised, const Values& g) {
+      if constexpr (kSkipsNorm) return g;
+      else return centred(multiply_add(normalised, multiply(means.at[0], Acc(-1)), g), means.at[kRowSums - 1]);
+    };
+    const auto own = [&](int j) {
+      return through_norm(xhat(args, parameters, j), parameters.scaled(args, j, dnorm(parameters, j)));
+    };
+    Values dx = own(k);
+    if constexpr (kRotatesFirst)
+      dx = rotation.backward(tile, k, own, [&] {
+        const Values rotated = partners_tables.of_input(tile, k, partner_x, x, -1);
+        return through_norm(centred(rotated, statistics.mean) * statistics.rstd, partner_parameters.scaled(args, k, partner_dy.values(k)));
+      });
     if constexpr (!Dy::kPresent) dx = dtotal.values(k);
     else if constexpr (Dtotal::kPresent) dx = multiply_add(dx, statistics.rstd, dtotal.values(k));
     else dx = dx * statistics.rstd;
 
     if constexpr (kGated) {
       const Gating<Values> gating(gate.values(k));
-      const Values dactivation = kGateFirst ? dx * x.values(k) : dy.values(k) * parameters.apply(args, k, normalised);
+      const Values dactivation = kGateFirst ? dx * x.values(k) : dy.values(k) * parameters.apply(args, k, xhat(args, parameters, k));
       ::store<Dgate>(args, tile, row, k, dactivation * gating.slope);
       if constexpr (kGateFirst) dx = dx * gating.value;
     }
@@ -138,8 +156,8 @@ template <class T> class BackwardRow {
   // With kFromOutput, the operand x holds y.
   DEVICE Values xhat(const Args& args, const Parameters<T>& parameters, int k) const {
     if constexpr (kFromOutput) return parameters.undo(args, k, x.values(k));
-    Values values = x.values(k);
-    if constexpr (kGateBefore) values = values * Gating<Values>(gate.values(k)).value;
+    Values values = kRotatesFirst ? held[k] : x.values(k);
+    if constexpr (kGateBefore) values = Gating<Values>(gate.values(k)).times(values);
     return centred(values, statistics.mean) * statistics.rstd;
   }
 
@@ -150,16 +168,19 @@ template <class T> class BackwardRow {
   }
 
   DEVICE Values dnorm(const Parameters<T>& parameters, int k) const {
-    if constexpr (kRotates || kActivates) return held_dnorm[k];
+    if constexpr (kRotatesLast || kActivates) return held[k];
     else if constexpr (kGateAfter) return dy.values(k) * Gating<Values>(gate.values(k)).value;
     else return parameters.gained(k, dy.values(k));
   }
 
-  Fragment<X, T> x;
+  Fragment<X, T> x, partner_x;
   Fragment<Dy, T> dy, partner_dy;
   Fragment<Gate, T> gate;
   Fragment<Dtotal, T> dtotal;
   Fragment<Branch, T> branch;
   Rotation<T> rotation;
-  Values held_dnorm[T::kVectors];
+  // Where x is rotated first and the partners are in memory, the thread works out their gradients too.
+  Rotation<T> own_tables, partners_tables;
+  Parameters<T> partner_parameters;
+  Values held[T::kVectors];
 };

@@ -22,6 +22,9 @@ template <class V, Activation kCurve = kActivation> struct Gating {
     const V falling = value * (V(1) - sigmoid);
     slope = kCurve == Activation::kSilu ? sigmoid + falling : falling;
   }
+
+  // A gate's product with x or with the norm.
+  DEVICE V times(const V& values) const { return round_to<GatedFormat>(values * round_to<CurveFormat>(value)); }
 };
 
 // The row whose parameters a row takes. Without groups all take the first, so the compiler can keep them.

@@ -3,7 +3,7 @@
 #include "tile/reduce.cuh"
 #include "norm/statistics.cuh"
 
-// What is normalised: x, x * x_scale + residual as it is stored, or x times its gate.
+// What is normalised: x, x * x_scale + residual as it is stored, x times its gate, or x rotated.
 template <class T> class ForwardInput {
  public:
   using Values = typename T::Values;
@@ -21,13 +21,15 @@ template <class T> class ForwardInput {
     x_scale.load(args, tile, of_parameters(args, row));
   }
 
-  // What only y needs. It must precede the row's sum: after that, other threads may write y over x.
+  // It must precede the row's sum: after that, other threads may write y over x.
   DEVICE void load_rotation(const Args& args, const Row& row) {
     if constexpr (kRotates) rotation.load(args, tile, row);
     if constexpr (Rotation<T>::kReloads) {
       load_partners(partner_x, args, tile, row);
-      load_partners(partner_parameters.weight, args, tile, of_parameters(args, row));
-      load_partners(partner_parameters.bias, args, tile, of_parameters(args, row));
+      if constexpr (kRotatesLast) {
+        load_partners(partner_parameters.weight, args, tile, of_parameters(args, row));
+        load_partners(partner_parameters.bias, args, tile, of_parameters(args, row));
+      }
       warp_barrier();
     }
   }
@@ -41,12 +43,15 @@ template <class T> class ForwardInput {
         if constexpr (XScale::kPresent) branch = round_to<BranchFormat>(branch * x_scale.template values<Wide>(k));
         held.packets[k] = Bits::pack(branch + residual.template values<Wide>(k));
       } else if constexpr (kGateBefore) {
-        held.packets[k] = Bits::pack(x.values(k) * Gating<Values>(gate.values(k)).value);
+        held.packets[k] = Bits::pack(Gating<Values>(gate.values(k)).times(x.values(k)));
+      } else if constexpr (kRotatesFirst) {
+        held.packets[k] = Bits::pack(rotation.of_input(tile, k, x, partner_x));
       } else {
         held.packets[k] = x.packets[k];
       }
+      // Without a residual, the total is the staged path's copy of x.
       if constexpr (Total::kPresent)
-        Fragment<Total, T>::store(args, tile, row.address<Total>(args), row.live, k, held.packets[k]);
+        Fragment<Total, T>::store(args, tile, row.address<Total>(args), row.live, k, summed_or_given(k));
     }
   }
 
@@ -67,7 +72,7 @@ template <class T> class ForwardInput {
 
   DEVICE Values y(const Args& args, const Parameters<T>& parameters, Statistics statistics, int k) const {
     const auto xhat = [&](int j) { return statistics.normalised(held.values(j)); };
-    if constexpr (kRotates) {
+    if constexpr (kRotatesLast) {
       const auto norm = [&](const Parameters<T>& with, int j, const Values& of) {
         if constexpr (Rotation<T>::kWorksOnPackets) return with.apply_packed(args, j, of);
         else return with.apply(args, j, of);
@@ -75,7 +80,7 @@ template <class T> class ForwardInput {
       return rotation.forward(tile, k, [&](int j) { return norm(parameters, j, xhat(j)); },
                               [&] { return norm(partner_parameters, k, statistics.normalised(partner_x.values(k))); });
     }
-    if constexpr (kGateAfter) return parameters.apply(args, k, xhat(k)) * Gating<Values>(gate.values(k)).value;
+    if constexpr (kGateAfter) return Gating<Values>(gate.values(k)).times(parameters.apply(args, k, xhat(k)));
     else if constexpr (kActivates) return Gating<Values, kPostActivation>(parameters.apply(args, k, xhat(k))).value;
     else return parameters.modulate(args, k, xhat(k));
   }
@@ -85,6 +90,11 @@ template <class T> class ForwardInput {
   using Wide = Choose<kAddsDoubles, double, Acc>;
   using Held = Fragment<Operand<0, HeldFormat, Access::kAligned>, T>;
   using Bits = typename Held::Bits;
+
+  DEVICE const auto& summed_or_given(int k) const {
+    if constexpr (Residual::kPresent) return held.packets[k];
+    else return x.packets[k];
+  }
 
   const T& tile;
   Fragment<X, T> x, partner_x;

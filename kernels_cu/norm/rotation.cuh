@@ -2,34 +2,51 @@
 // turned for a pair's first column:
 //   y = norm * cos + P(norm) * s, and dnorm = dy * cos + P(dy * s)
 //
+// With kRotatesFirst, x takes the norm's place there, and the norm takes the result.
+//
 // The planner says where P finds its values. In memory they are always to be had: the thread loads
 // its partners' inputs and works them out again, so no tile has to hold both columns of a pair.
 #include "norm/element.cuh"
 #include "norm/heads.cuh"
 
-constexpr bool kRotates = Cos::kPresent;
+constexpr bool kRotates = Cos::kPresent, kRotatesLast = kRotates && !kRotatesFirst;
+// What is rotated has this format, where the steps are rounded.
+using TurnedFormat = Choose<kRotatesFirst && kStepwise, X::Format, Choose<kRotatesFirst, float64, NormFormat>>;
 
 template <class T> class Rotation {
  public:
   using Values = typename T::Values;
   static constexpr bool kReloads = T::kPartner == Partner::kInMemory;
-  static constexpr bool kWorksOnPackets = kOne16BitFormat<NormFormat, Cos::Format, Sin::Format> && Table<Cos, T>::kSharing == 1;
+  static constexpr bool kWorksOnPackets = kOne16BitFormat<TurnedFormat, Cos::Format, Sin::Format> && Table<Cos, T>::kSharing == 1;
 
+  // Each table has the entries of the thread's own columns, or those of their partners.
+  template <bool kPartnersCos = false, bool kPartnersSin = kReloads && kBackward>
   DEVICE void load(const Args& args, const T& tile, const Row& row) {
-    cos.template load<false>(args, tile, row);
-    sin.template load<kReloads && kBackward>(args, tile, row);
+    cos.template load<kPartnersCos>(args, tile, row);
+    sin.template load<kPartnersSin>(args, tile, row);
+  }
+
+  // Vector k of x, rotated. With a sign of -1, and x and the tables those of the partners, it is the partners' vector.
+  DEVICE Values of_input(const T& tile, int k, const Fragment<X, T>& x, const Fragment<X, T>& partner_x, int sign = 1) const {
+    const auto read = [](const Fragment<X, T>& from, int j) {
+      if constexpr (kWorksOnPackets) return from.packets[j];
+      else return from.values(j);
+    };
+    return forward(tile, k, [&](int j) { return read(x, j); }, [&] { return read(partner_x, k); }, sign);
   }
 
   // `at(k)` gives the thread's own vector k, and `reloaded()` the partners of this one. Every lane must call these.
-  template <class At, class Reloaded> DEVICE Values forward(const T& tile, int k, At at, Reloaded reloaded) const {
+  template <class At, class Reloaded>
+  DEVICE Values forward(const T& tile, int k, At at, Reloaded reloaded, int sign = 1) const {
     const auto own = at(k), other = swapped(k, at, reloaded);
     if constexpr (kWorksOnPackets) {
       const auto s = own.each([&](int w) {
-        return sin.packets[k].words[w] ^ u32(is_first(tile, k, 2 * w)) << 15 ^ u32(is_first(tile, k, 2 * w + 1)) << 31;
+        const u32 signs = u32(is_first(tile, k, 2 * w)) << 15 ^ u32(is_first(tile, k, 2 * w + 1)) << 31;
+        return sin.packets[k].words[w] ^ signs ^ (sign < 0 ? 0x80008000 : 0);
       });
       return where_rotated(tile, k, (own * cos.packets[k] + other * s).template unpack<Acc>(), own.template unpack<Acc>());
     } else {
-      const Values turned = other * signed_sin(tile, k, 1);
+      const Values turned = other * signed_sin(tile, k, sign);
       if constexpr (!kStepwise) return where_rotated(tile, k, multiply_add(own, cos.values(k), turned), own);
       const Values sum = round_to<CosFormat>(own * cos.values(k)) + round_to<SinFormat>(turned);
       return where_rotated(tile, k, round_to<RotatedFormat>(sum), own);

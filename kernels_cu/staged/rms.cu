@@ -11,6 +11,7 @@ KERNEL(rms, RowTile::kThreads, kBlocksPerSm) {
 
   const Row row = taking_part(args, Row(args, tile.row_in(share.walker)));
   ForwardInput<RowTile> input(args, tile, row);
+  if constexpr (kRotatesFirst) input.load_rotation(args, row);
   const Acc mean = row.read<Mean>(args);
   input.combine(args, row);
 

@@ -31,6 +31,7 @@ DEVICE double flushed(double a) { return a; }
   DEVICE T rough_rsqrt(T a) { return 1 / __builtin_sqrt##suffix(flushed(a)); }             \
   DEVICE T rough_reciprocal(T a) { return flushed(1 / flushed(a)); }                       \
   DEVICE T rough_exp2(T a) { return flushed(__builtin_exp2##suffix(a)); }                  \
+  DEVICE T error_function(T a) { return __builtin_erf##suffix(a); }                        \
   DEVICE T exponential(T a) { return flushed(__builtin_exp##suffix(a)); }
 ARITHMETIC(float, f)
 ARITHMETIC(double, )

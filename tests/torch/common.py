@@ -15,7 +15,7 @@ def _rms(x, weight, bias):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + EPS) * weight + bias
 
 
-NEIGHBOURS = ("rotary", "modulated", "add_modulated", "add_layer", "silu")
+NEIGHBOURS = ("rotary", "modulated", "add_modulated", "add_layer", "silu", "rotated_first")
 
 
 def _layer(x, weight, bias):
@@ -49,6 +49,8 @@ def fused(operation, **options):
             return ours.rms_norm(x, shape, weight, EPS, bias=bias, post_activation="silu", **options)
         if operation == "rotary":
             return ours.rotary_rms_norm(x, *tables_for(x), shape, weight, EPS, bias=bias, **options)
+        if operation == "rotated_first":
+            return ours.rotary_rms_norm(x, *tables_for(x), shape, weight, EPS, bias=bias, rotate_first=True, **options)
         if operation == "modulated":
             return ours.modulated_norm(x, other, other.cos(), shape, weight, EPS, bias=bias, **options)
         if operation == "add_modulated":
@@ -78,6 +80,7 @@ WRITTEN_OUT = {
     "layer": lambda x, other, weight, bias: _layer(x, weight, bias),
     "silu": lambda x, other, weight, bias: F.silu(_rms(x, weight, bias)),
     "rotary": lambda x, other, weight, bias: rotated(_rms(x, weight, bias), *tables_for(x)),
+    "rotated_first": lambda x, other, weight, bias: _rms(rotated(x, *tables_for(x)), weight, bias),
     "modulated": lambda x, other, weight, bias: _rms(x, weight, bias) * (1 + other) + other.cos(),
     "add_modulated": _gated_block,
     "add_layer": lambda x, other, weight, bias: _layer(x + other, weight, bias) + (x + other).sin(),

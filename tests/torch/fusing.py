@@ -16,6 +16,8 @@ GRAPHS_WITH_A_CACHE = 2 if torch.__version__ < "2.8" else 1
 BF16 = torch.bfloat16
 ROTATION, ADD, GATED_ADD, AFTER = "rotation", "the residual add", "the gated residual add", "an add after it"
 MODULATION, FORK, SWIGLU = "modulation", "the sum of the residual's gradient", "a gated activation, silu"
+ALONE, FIRST = "a rotation that follows no norm", "the rotation before it"
+LAST_ADD, LAST_GATED_ADD = "the last residual add", "the last gated residual add"
 
 
 def fusions(report):

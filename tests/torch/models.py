@@ -24,7 +24,7 @@ def small_model(family, **config):
         )
         config.decoder_start_token_id = 0
         return transformers.T5ForConditionalGeneration(config)
-    kind = getattr(transformers, "Gemma3TextConfig" if family == "Gemma3" else f"{family}Config")
+    kind = getattr(transformers, f"{family}TextConfig" if family in ("Gemma3", "Llama4") else f"{family}Config")
     return getattr(transformers, f"{family}ForCausalLM")(
         kind(**_TOKENS | _SIZES | _HEADS | _MORE.get(family, {}) | config)
     )

@@ -22,6 +22,7 @@ from .fusing import (
     FORK,
     GATED_ADD,
     GRAPHS_WITH_A_CACHE,
+    LAST_GATED_ADD,
     MODULATION,
     ROTATION,
     SWIGLU,
@@ -48,10 +49,10 @@ EXPECTED = {
     "Gemma3": {ROTATION: 2, "a gated activation, gelu": 1, FORK: 2, AFTER: 2},
     "Olmo2": {ROTATION: 2, SWIGLU: 1, AFTER: 2},
     "Qwen3Next": {ROTATION: 2, "a gated activation, sigmoid": 1},  # its router's loop cannot be captured
-    "Flux": {ROTATION: 6, MODULATION: 5, GATED_ADD: 2, FORK: 3},
-    "Wan": {ROTATION: 2, MODULATION: 2, GATED_ADD: 1, ADD: 1, FORK: 1, "casts": 1},
-    "QwenImage": {ROTATION: 4, MODULATION: 4, GATED_ADD: 2, FORK: 2},
-    "ViT": {GATED_ADD: 1, FORK: 1},
+    "Flux": {ROTATION: 6, MODULATION: 5, GATED_ADD: 2, FORK: 3, LAST_GATED_ADD: 2},
+    "Wan": {ROTATION: 2, MODULATION: 2, GATED_ADD: 1, ADD: 1, FORK: 1, "casts": 1, LAST_GATED_ADD: 1},
+    "QwenImage": {ROTATION: 4, MODULATION: 4, GATED_ADD: 2, FORK: 2, LAST_GATED_ADD: 1},
+    "ViT": {GATED_ADD: 1, FORK: 1, LAST_GATED_ADD: 1},
 }
 QUICK = ("Qwen3", "Gemma3", "Flux")  # Llama and a ViT also run in the tests of caches and of stochastic depth
 
@@ -82,6 +83,11 @@ def four_products(m, x, cos, sin):
 def turned_backwards(m, x, cos, sin):
     q = heads(m, x)
     return (q * cos - turned(q) * sin).flatten(2)
+
+
+def scaled_unevenly(m, x, cos, sin):
+    q = heads(m, x)
+    return (q * cos + turned(q) * 1.01 * sin).flatten(2)
 
 
 def learned_tables(m, x, cos, sin):
@@ -133,7 +139,8 @@ BODIES = {
     four_products: ({ROTATION: 1}, None),
     lambda m, x, *_: F.silu(m.norm(x).transpose(0, 1), inplace=True).transpose(0, 1): ({"SiLU": 1}, None),
     lambda m, x, *_: m.head_norm((x + m.a(x)).unflatten(-1, (2, 16))).flatten(2): ({ADD: 1}, None),
-    turned_backwards: ({}, "other values"),
+    turned_backwards: ({ROTATION: 1}, None),
+    scaled_unevenly: ({}, "other values"),
     learned_tables: ({}, "needs a gradient"),
     nudged: ({}, "nothing to fuse"),
     narrowed: ({}, "float16's range"),

@@ -133,4 +133,4 @@ def test_the_log_shows_each_graph_before_and_after(kernel_device, caplog):
     with caplog.at_level(logging.DEBUG, "cupy_rmsnorm"):
         run(pair(whole, kernel_device)[0])
     before, after = (record.message for record in caplog.records if record.message.startswith("the graph"))
-    assert "silu" in before and "gated_activation" not in before and "gated_activation" in after
+    assert "silu" in before and "calls.activation]" not in before and "calls.activation]" in after

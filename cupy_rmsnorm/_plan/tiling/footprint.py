@@ -57,6 +57,9 @@ class Footprint:
         """Bytes for each element that a step after the norm takes: tables, partners, or the norm's gradient."""
         partner, backward = self.rotation.partner(tile), self.problem.backward
         size = self.tables // 2 if self.rotation.has_half_tables and partner == "in_vector" else self.tables
+        if self.rotation.cols and self.problem.options.rotate_first and backward:
+            # The rotated x is held in float32, and the tables are needed again for dx.
+            return size + self._wide + (2 * size + self.streamed + self._parameters if partner == "in_memory" else 0)
         if partner == "in_memory":  # the partners' inputs are loaded too
             size += self.streamed // 2 if backward else self.streamed + self._parameters
         # Backward works out the norm's gradient first, and that takes the place of these and of dy.

@@ -64,7 +64,7 @@ class FusedStep:
 
     # ---- Forward, in the terms of a `Formula`, which serves NumPy, torch and JAX alike.
 
-    def roundings(self, dtypes: Mapping[str, str], x: str, norm: str) -> dict[str, str]:
+    def roundings(self, options: Options, dtypes: Mapping[str, str], x: str, norm: str) -> dict[str, str]:
         """With `stepwise`, the format of each value in `rounded`. After the norm, its result comes last."""
         return {}
 

@@ -34,7 +34,7 @@ class Modulation(FusedStep):
     def rereads_norm(self, options: Options, names: Collection[str]) -> bool:
         return "dgain" in names
 
-    def roundings(self, dtypes: Mapping[str, str], x: str, norm: str) -> dict[str, str]:
+    def roundings(self, options: Options, dtypes: Mapping[str, str], x: str, norm: str) -> dict[str, str]:
         formats = {}
         if "gain" in dtypes:
             formats = {"factor": dtypes["gain"], "gained": promoted(norm, dtypes["gain"])}

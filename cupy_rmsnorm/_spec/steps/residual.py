@@ -48,7 +48,7 @@ class Residual(FusedStep):
         if "x_scale" in call.given:
             call.refuse_memory_efficient("x_scale")
 
-    def roundings(self, dtypes: Mapping[str, str], x: str, norm: str) -> dict[str, str]:
+    def roundings(self, options: Options, dtypes: Mapping[str, str], x: str, norm: str) -> dict[str, str]:
         return {"branch": promoted(x, dtypes["x_scale"])} if "x_scale" in dtypes else {}
 
     def before_norm(self, formula: Formula[Values], values: Values) -> Values:

@@ -1,11 +1,14 @@
-"""The rotary embedding: each pair (a, b) along x's last axis becomes (a, b) · cos + (-b, a) · sin."""
+"""The rotary embedding: each pair (a, b) along x's last axis becomes (a, b) · cos + (-b, a) · sin.
+
+It follows the norm, or with `rotate_first` precedes it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from ..dtypes import FLOATS, promoted
+from ..dtypes import FLOATS, ITEMSIZE, promoted
 from ..options import Options
 from ..roles import Operand, Role, always
 from ..strides import is_one
@@ -25,14 +28,16 @@ class Rotation(FusedStep):
     def brought_by(self, options: Options, names: Collection[str]) -> str | None:
         return "cos" if "cos" in names else None
 
+    def follows_norm(self, options: Options) -> bool:
+        return not options.rotate_first
+
     def check(self, call: Checker) -> None:
         call.need_with("cos", "sin")
         call.need_with("sin", "cos")
         if "cos" in call.given and "residual" in call.given:
             call.refuse_together("cos", "residual")
-        is_alone = "cos" in call.given and not (call.options.centered or {"weight", "bias", "y"} & call.given.keys())
-        if call.options.skips_norm and not is_alone:
-            raise ValueError("skips_norm is True; it is for a rotation alone, into a new array")
+        if call.options.skips_norm and "cos" in call.given and "y" in call.given:
+            raise ValueError("skips_norm is True; a rotation alone writes only into a new array")
 
     def check_input(self, call: Checker, name: str) -> None:
         call.need_dtype(name, FLOATS)
@@ -54,24 +59,49 @@ class Rotation(FusedStep):
         if name == "sin" and (width,) != call.given["cos"].shape[-1:]:
             raise ValueError(f"sin has shape {shape} and cos {call.given['cos'].shape}; their widths must agree")
 
-    def roundings(self, dtypes: Mapping[str, str], x: str, norm: str) -> dict[str, str]:
-        cos, sin = promoted(norm, dtypes["cos"]), promoted(norm, dtypes["sin"])
-        return {"cos": cos, "sin": sin, "rotated": promoted(cos, sin)}
+    def roundings(self, options: Options, dtypes: Mapping[str, str], x: str, norm: str) -> dict[str, str]:
+        turned = x if options.rotate_first else norm
+        cos, sin = promoted(turned, dtypes["cos"]), promoted(turned, dtypes["sin"])
+        rotated = promoted(cos, sin)
+        if options.rotate_first and ITEMSIZE[norm] < ITEMSIZE[rotated]:  # it is cast back before it is normalised
+            rotated = norm
+        return {"cos": cos, "sin": sin, "rotated": rotated}
+
+    def before_norm(self, formula: Formula[Values], values: Values) -> Values:
+        return _rotated(formula, values) if formula.options.rotate_first else values
 
     def after_norm(self, formula: Formula[Values], norm: Values) -> Values:
-        own, passed, cos, sin = _split(formula, norm)
-        turned = formula.rounded(own * cos, "cos") + formula.rounded(_quarter_turn(formula, own) * sin, "sin")
-        return formula.concatenate([formula.rounded(turned, "rotated"), passed])
+        return norm if formula.options.rotate_first else _rotated(formula, norm)
+
+    def before_norm_backward(self, formula: Formula[Values], dvalues: Values) -> Values:
+        return _rotated_back(formula, dvalues) if formula.options.rotate_first else dvalues
 
     def after_norm_backward(self, formula: Formula[Values], dy: Values, xhat: Values) -> Values:
-        own, passed, cos, sin = _split(formula, dy)
-        return formula.concatenate([own * cos - _quarter_turn(formula, own * sin), passed])
+        return dy if formula.options.rotate_first else _rotated_back(formula, dy)
+
+    def before_norm_tangent(self, formula: Formula[Values], dvalues: Values, tangents: Mapping[str, Values]) -> Values:
+        return _rotated_tangent(formula, dvalues) if formula.options.rotate_first else dvalues
 
     def after_norm_tangent(
         self, formula: Formula[Values], dnorm: Values, xhat: Values, tangents: Mapping[str, Values]
     ) -> Values:
-        own, passed, cos, sin = _split(formula, dnorm)
-        return formula.concatenate([own * cos + _quarter_turn(formula, own) * sin, passed])
+        return dnorm if formula.options.rotate_first else _rotated_tangent(formula, dnorm)
+
+
+def _rotated(formula: Formula[Values], values: Values) -> Values:
+    own, passed, cos, sin = _split(formula, values)
+    turned = formula.rounded(own * cos, "cos") + formula.rounded(_quarter_turn(formula, own) * sin, "sin")
+    return formula.concatenate([formula.rounded(turned, "rotated"), passed])
+
+
+def _rotated_back(formula: Formula[Values], gradient: Values) -> Values:
+    own, passed, cos, sin = _split(formula, gradient)
+    return formula.concatenate([own * cos - _quarter_turn(formula, own * sin), passed])
+
+
+def _rotated_tangent(formula: Formula[Values], tangent: Values) -> Values:
+    own, passed, cos, sin = _split(formula, tangent)
+    return formula.concatenate([own * cos + _quarter_turn(formula, own) * sin, passed])
 
 
 def _split(formula: Formula[Values], values: Values) -> tuple[Values, Values, Values, Values]:

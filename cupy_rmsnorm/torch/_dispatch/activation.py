@@ -63,9 +63,13 @@ class Activation(NamedTuple):
             output = self.formula(*(leaves := [each.detach().requires_grad_() for each in hidden]))
         return [output.detach(), *torch.autograd.grad(output, leaves, doutput)][-2:]
 
-    def gradients_by_formula(self, halves: Sequence[Tensor], doutput: Tensor) -> list[Tensor]:
-        """Those of a gated activation's two halves, in torch's own operations, which can be batched and derived."""
-        return list(torch.func.vjp(self.formula, *halves)[1](doutput))
+    def gradients(self, inputs: Sequence[Tensor], doutput: Tensor) -> list[Tensor]:
+        """Of a gated activation's two halves, or of another's one input."""
+        return self.backward(inputs, doutput) if self.gated else _ungated_gradient(*inputs, doutput, *self)
+
+    def gradients_by_formula(self, inputs: Sequence[Tensor], doutput: Tensor) -> list[Tensor]:
+        """The same in torch's own operations, which can be batched and derived."""
+        return list(torch.func.vjp(self.formula, *inputs)[1](doutput))
 
     def halves(self, hidden: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
         if not self.gated:
@@ -78,6 +82,7 @@ class Activation(NamedTuple):
         a, b = self.halves([each.to(torch.promote_types(dtype, torch.float32)) for each in hidden])
         curves: dict[str, Callable[[Tensor], Tensor]] = {
             "gelu": lambda a: F.gelu(a, approximate="tanh"),
+            "exactgelu": F.gelu,
             "qgelu": lambda a: a * torch.sigmoid(self.alpha * a),
             "srelu": lambda a: F.relu(a).square(),
             "sigmoid": torch.sigmoid,
@@ -133,7 +138,22 @@ def _kernel(
 
 @shown_to_tracers(f"Tensor[] hidden, Tensor? doutput, Tensor? scale, {SCHEMA}", _blanks)
 def _activation(hidden: Sequence[Tensor], doutput: Tensor | None, scale: Tensor | None, *settings: Any) -> list[Tensor]:
-    activation, results = Activation(*settings), _blanks(hidden, doutput, scale, *settings)
+    return _launched(Activation(*settings), hidden, doutput, scale, _blanks(hidden, doutput, scale, *settings))
+
+
+@shown_to_tracers(f"Tensor hidden, Tensor doutput, {SCHEMA}", lambda hidden, *_: [hidden.new_empty(hidden.shape)])
+def _ungated_gradient(hidden: Tensor, doutput: Tensor, *settings: Any) -> list[Tensor]:
+    """It does not write the output again."""
+    return _launched(Activation(*settings), [hidden], doutput, None, [hidden.new_empty(hidden.shape)])
+
+
+def _launched(
+    activation: Activation,
+    hidden: Sequence[Tensor],
+    doutput: Tensor | None,
+    scale: Tensor | None,
+    results: list[Tensor],
+) -> list[Tensor]:
     a, a_pitch = aligned_rows(hidden[0])
     b, b_pitch = aligned_rows(hidden[1]) if len(hidden) == 2 else (a, a_pitch)
     size, cols = a.itemsize, results[0].shape[-1]
@@ -142,7 +162,7 @@ def _activation(hidden: Sequence[Tensor], doutput: Tensor | None, scale: Tensor 
     a_at, b_at, first, last = a.data_ptr(), b.data_ptr() + half, results[0].data_ptr(), results[-1].data_ptr()
     if doutput is not None:
         doutput = aligned(doutput)
-        if len(hidden) == 2:
+        if len(hidden) == len(results):  # a gradient for each
             at = _Addresses(a_at, b_at, doutput=doutput.data_ptr(), da=first, db=last)
         else:
             at = _Addresses(a_at, b_at, output=first, doutput=doutput.data_ptr(), da=last, db=last + half)
@@ -154,5 +174,5 @@ def _activation(hidden: Sequence[Tensor], doutput: Tensor | None, scale: Tensor 
     reals = activation.alpha, activation.limit, activation.linear_offset
     rest = struct.pack("=4q3d" if size == 8 else "=4q3f", rows, a_pitch, b_pitch, width, *reals)
     direction = "forward" if doutput is None else "backward"
-    launch(_kernel, (direction, cols, elements, scale is not None, *settings), a, blocks, at, rest)
+    launch(_kernel, (direction, cols, elements, scale is not None, *activation), a, blocks, at, rest)
     return results

@@ -33,7 +33,10 @@ def dense_call(problem: Problem, call: PreparedCall, empty: Empty, stream: Calla
     """`general` serves whatever this does not. A guard must hold the weight's geometry and x's normalised sizes."""
     rank, dims = len(problem["x"].shape), len(problem.axes)
     write_out = _USUAL.get(tuple(name for name, _ in problem.operands))
-    if not write_out or call.writes_given or problem.axes != tuple(range(rank - dims, rank)):
+    is_reordered = any(
+        problem.options.order_of(name, rank) not in (None, tuple(range(rank))) for name in problem.results
+    )
+    if not write_out or call.writes_given or is_reordered or problem.axes != tuple(range(rank - dims, rank)):
         return general
     cols = math.prod(problem["weight"].shape)
     known: _Known = {}

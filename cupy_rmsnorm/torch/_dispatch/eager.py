@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, is_grad_enabled
 
-from ..._spec.options import from_text
+from ..._spec.operands import forward_results
+from ..._spec.options import Options, from_text
 from . import prepared
-from .autograd import Tape, saved_tensors
-from .internals import direct_apply, guards_suffice, is_plain, is_watched
+from .autograd import Tape, dense, saved_tensors
+from .internals import direct_apply, guards_suffice, is_plain, is_transformed, is_watched
 from .kernels import kernel_call, picker
-from .operators import dispatch
+from .operators import compute_or_show, dispatch
 from .prepared import Run
 from .request import Request, present
 
@@ -27,19 +28,21 @@ def recorded_call(request: Request) -> Run:
     return lambda *tensors: _apply(call, *tensors)[:-1]
 
 
-def norm_beside_residual(options: str, adds: bool, forks: bool, **tensors: Tensor) -> Sequence[Tensor]:
-    """A norm that spares backward a pass over the residual stream.
+def norm_beside_residual(options: str, adds: bool, forks: bool, readers: int, **tensors: Tensor) -> Sequence[Tensor]:
+    """A norm that spares backward a pass over the residual stream, or that several layers read.
 
     With `adds`, the shift is that stream, and its gradient is y's own. With `forks`, x is returned after y, and the
-    gradient that arrives there is added to dx inside the kernel.
+    gradient that arrives there is added to dx inside the kernel. For each of the `readers` after the first, y is
+    returned once more at the end, and their gradients are summed in float32.
     """
-    given, key = [*tensors.values()], (options, adds, forks, *tensors)
+    given, key = [*tensors.values()], (options, adds, forks, readers, *tensors)
     if guards_suffice() and (known := prepared.find(key, given)):
         return known.run(*given)
-    request = Request(from_text(options), tensors, ("y",))
+    request = Request(from_text(options), tensors, forward_results(from_text(options), tensors))
+    function, apply = (CupyNorm, _apply) if readers == 1 else (_SharedNorm, _apply_shared)
     if is_watched() or not all(map(is_plain, given)):
-        return CupyNorm.apply(_RecordedCall(request, _operator_call, adds, forks), *given)  # type: ignore[no-any-return]
-    run = functools.partial(_apply, _RecordedCall(request, kernel_call, adds, forks))
+        return function.apply(_RecordedCall(request, _operator_call, adds, forks, readers), *given)  # type: ignore[no-any-return]
+    run = functools.partial(apply, _RecordedCall(request, kernel_call, adds, forks, readers))
     return prepared.remember(key, request, run)(*given)
 
 
@@ -50,10 +53,15 @@ def _operator_call(request: Request) -> Run:
 
 class _RecordedCall:
     def __init__(
-        self, request: Request, prepare: Callable[[Request], Run], adds: bool = False, forks: bool = False
+        self,
+        request: Request,
+        prepare: Callable[[Request], Run],
+        adds: bool = False,
+        forks: bool = False,
+        readers: int = 1,
     ) -> None:
         options, tensors, results = request
-        self.inputs = tuple(tensors)
+        self.inputs, self.readers = tuple(tensors), readers
         self.tape = tape = Tape.of(options, {name: t for name, t in tensors.items() if not (adds and name == "shift")})
         self.launch = prepare(request._replace(results=tape.outputs))
         # Backward then multiplies by rstd, so a second derivative must flow through it.
@@ -115,4 +123,33 @@ class CupyNorm(torch.autograd.Function):
         return call.slow_backward(saved, gradients, ctx.needs_input_grad[1:], key)
 
 
-_apply = direct_apply(CupyNorm)
+class _SharedNorm(torch.autograd.Function):
+    """Its 16-bit y stands for a float32 one that each reader would cast, so their gradients meet in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _RecordedCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = CupyNorm.forward(ctx, call, *tensors)
+        ctx.set_materialize_grads(False)
+        return (*results, *[results[0].detach() for _ in range(call.readers - 1)])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        count = len(ctx.call.returned_names)
+        of_y = [each for each in (gradients[0], *gradients[count:]) if each is not None]
+        if not of_y and count == 1:
+            return (None,) * len(ctx.needs_input_grad)
+        return CupyNorm.backward(ctx, _wide_sum(of_y) if of_y else None, *gradients[1:count])
+
+
+def _wide_sum(terms: Sequence[Tensor]) -> Tensor:
+    """In float32, three terms to a pass. Torch would make a float32 copy of each."""
+    if len(terms) == 1:
+        return terms[0]
+    if is_grad_enabled() or not all(is_plain(each) and not (each.is_sparse or is_transformed(each)) for each in terms):
+        return functools.reduce(torch.add, [dense(each).float() for each in terms])
+    tensors = present(("x", "shift", "bias"), terms)
+    return _wide_sum([compute_or_show(Request(_WIDE_SUM, tensors, ("y",)))["y"], *terms[3:]])
+
+
+_WIDE_SUM = Options(skips_norm=True, out_dtype="float32")
+_apply, _apply_shared = direct_apply(CupyNorm), direct_apply(_SharedNorm)

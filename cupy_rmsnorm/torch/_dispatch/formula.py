@@ -113,6 +113,8 @@ class TorchFormula(Formula[Tensor]):  # type: ignore[type-var]
                 found[name] = found[name].squeeze(self.axes)
             elif name in dtypes:
                 found[name] = self.converted(found[name], dtypes[name])
+            if order := self.options.order_of(name, found[name].ndim):
+                found[name] = found[name].permute(order).contiguous().movedim(tuple(range(len(order))), order)
         return {name: found[name] for name in names}
 
     def as_gradients(self, names: Sequence[str], terms: Tensors) -> dict[str, Tensor]:

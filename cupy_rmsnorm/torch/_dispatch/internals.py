@@ -270,6 +270,10 @@ def example_of(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def set_example(node: torch.fx.Node, example: object) -> None:
+    node.meta["example_value"] = example
+
+
 def module_of(node: torch.fx.Node) -> tuple[str, object]:
     """The dotted path and the class of the innermost module in whose forward Dynamo found it."""
     source, module_class = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))

@@ -83,5 +83,5 @@ plain_norm = norm_maker(*_COMMON, "memory_efficient", "centered", "axis", "post_
 added_norm = norm_maker(*_COMMON, "memory_efficient", "centered", "axis", "residual_dtype")
 gated_norm = norm_maker(*_COMMON, "memory_efficient", "activation", "gate_first")
 fp8_norm = norm_maker(*_COMMON, "residual_dtype", "fp8", "block_size", "centered", "power_of_two")
-rotary_norm = norm_maker(*_COMMON, "memory_efficient", "axis", "stepwise", "interleaved", "rotary_dim")
+rotary_norm = norm_maker(*_COMMON, "memory_efficient", "axis", "stepwise", "interleaved", "rotary_dim", "rotate_first")
 modulating_norm = norm_maker(*_COMMON, "memory_efficient", "centered", "axis", "stepwise", "residual_dtype")

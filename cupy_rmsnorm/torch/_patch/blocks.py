@@ -1,30 +1,27 @@
-"""With fuse=True: which modules are blocks, and how each gets a forward of ours while its class stays its own.
+"""With fuse=True: how each block gets a forward of ours while its class stays its own.
 
 Pickles of fused models name `Fusion` and `_blank` by this file's path.
 """
 
-import collections
 import functools
 import itertools
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from .._dispatch.internals import REPLICATE, WRAPPERS_HOMES
+from .._dispatch.internals import REPLICATE
 from .capture.block import Block
 from .capture.graphs import Build
 from .capture.replay import Lane
 from .classes import BLOCK, FUSION, ModuleClass, ask_for_fusion, forward_like, is_block_forward, keepers_of_forward
+from .finding import blocks_of, children_with_norms, is_wrapper
 from .fusion import inductor
-from .patched import Patched
 from .report import Ledger
 
-_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)  # they have no forward
-_LISTS = (*_CONTAINERS, torch.nn.Sequential)
 _numbers = itertools.count()
 
 
@@ -46,16 +43,12 @@ class Fusion:
         inductor.mark(self.key)
 
     def take_blocks_of(self, root: Module, name: str, excluded: Collection[Module]) -> None:
-        """A model without repeated blocks is one."""
-        blocks = list(_blocks(root, name, is_listed=False))
-        if not blocks and _has_norms_below(root):
-            blocks = list(_blocks(root, name, is_listed=True))
-        for path, block in blocks:
+        for path, block in blocks_of(root, name):
             self._take(block, path, excluded, is_part=False)
 
     def take_parts_of(self, module: Module, name: str) -> None:
         """A block that cannot be captured whole has its parts captured: attention, say, beside a router."""
-        for path, child in _children_with_norms(module, name):
+        for path, child in children_with_norms(module, name):
             self._take(child, path, excluded=(), is_part=True)
 
     def _take(self, module: Module, name: str, excluded: Collection[Module], is_part: bool) -> None:
@@ -63,57 +56,15 @@ class Fusion:
             return
         if "forward" in vars(module) and next(keepers_of_forward(module, type(module).forward), None) is None:
             self.ledger.add_refusal(type(module).__name__, "its forward has been replaced")
-        elif _is_wrapper(module) or any(each in excluded for each in module.modules()):
-            for path, child in _children_with_norms(module, name):
+        elif is_wrapper(module) or any(each in excluded for each in module.modules()):
+            for path, child in children_with_norms(module, name):
                 self._take(child, path, excluded, is_part)
         else:
             _install(module)
             vars(module).update({FUSION: self, BLOCK: Block(self, type(module).__name__, name, is_part)})
 
 
-# ---- Finding the blocks.
-
-
-def _is_norm(module: Module) -> bool:
-    return isinstance(module, Patched) or getattr(module, "runs_on_cupy_rmsnorm", False)
-
-
-def _has_norms_below(module: Module) -> bool:
-    return any(_is_norm(each) for each in module.modules() if each is not module)
-
-
-def _children_with_norms(module: Module, name: str) -> Iterator[tuple[str, Module]]:
-    for own_name, child in module.named_children():
-        if _has_norms_below(child):
-            yield f"{name}.{own_name}".lstrip("."), child
-
-
-def _holds_repeats(module: Module) -> bool:
-    for each in module.modules():
-        if isinstance(each, _LISTS):
-            counts = collections.Counter(type(item).__name__ for item in each.children() if _has_norms_below(item))
-            if any(count > 1 for count in counts.values()):
-                return True
-    return False
-
-
-def _is_wrapper(module: Module) -> bool:
-    """Such as FSDP1's, DDP's, a checkpoint's or a compiled module's; or a list that has no forward."""
-    is_torchs = type(module).__module__.startswith(WRAPPERS_HOMES)
-    return isinstance(module, _CONTAINERS) or (is_torchs and len([*module.children()]) == 1)
-
-
-def _blocks(module: Module, name: str, is_listed: bool) -> Iterator[tuple[str, Module]]:
-    """The outermost items of a list that have norms below them, and no such items that repeat."""
-    if is_listed and not (_is_wrapper(module) or _holds_repeats(module)):
-        yield name, module
-        return
-    holds_items = isinstance(module, _LISTS) or (is_listed and _is_wrapper(module))
-    for path, child in _children_with_norms(module, name):
-        yield from _blocks(child, path, is_listed=holds_items)
-
-
-# ---- The forward. It is an attribute of the instance, because other libraries look a block up by its exact class.
+# The forward is an attribute of the instance, because other libraries look a block up by its exact class.
 
 
 def _call(module: Module, _: ModuleClass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

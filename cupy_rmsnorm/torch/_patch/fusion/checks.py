@@ -41,7 +41,7 @@ def check_order(rewrite: Rewrite, new: Sequence[Node], point: Node) -> None:
 
 def check_numbers(rewrite: Rewrite) -> None:
     """A probe sees one value of a number that changes from call to call. Only a reshape means the same for all."""
-    for node in rewrite.old:
+    for node in set(rewrite.old) - set(rewrite.understood):
         for each in node.all_input_nodes:
             is_symbolic = isinstance(example_of(each), (torch.SymInt, torch.SymFloat, torch.SymBool))
             is_computed = example_of(each) is None and kind_of(each) is NodeKind.ARITHMETIC and not is_tensor(each)

@@ -1,5 +1,6 @@
 """Runs the table of rules over a graph. It checks each rewrite, probes it, applies it and reports it."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Sequence
 
@@ -12,9 +13,9 @@ from .memory import Memory, inputs_memory, joint_memory, memory_of, outputs_memo
 from .operations import NodeKind, hides_shapes, kind_of, name_of
 from .probe import probe
 from .rewrite import Refused, Rewrite
-from .rules import RULES
+from .rules import RULES, Rule
 from .site import Site, sites_of
-from .tidy import copy_first_entries, open_sites, tidy
+from .tidy import copy_first_entries, merge_repeats, open_sites, tidy
 from .values import is_tensor, place_of, stand_in_for, value
 
 _log = logging.getLogger("cupy_rmsnorm")
@@ -33,10 +34,10 @@ def fuse(graph: Graph, runs_eagerly: bool) -> list[Finding]:
     driver = _Driver(graph)
     for rule in RULES:
         if runs_eagerly or not rule.is_inductors:
-            for anchor in rule.anchors(graph):
-                driver.apply_first(rule.find(anchor))
-    findings = [*driver.findings, *map(_conclusion, filter(_is_norm, sites_of(graph)))]
+            driver.run(rule)
+    findings = [*driver.findings, *driver.refusals(), *map(_conclusion, filter(_is_norm, sites_of(graph)))]
     if runs_eagerly:
+        merge_repeats(graph, driver.preparations.__contains__)
         copy_first_entries(graph)
         driver.protect_saved_inputs()
         _pin_layouts(graph)
@@ -49,21 +50,40 @@ class _Driver:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.findings: list[Finding] = []
+        self.preparations: set[Node] = set()  # the new nodes that only lead up to a call, such as a table's cast
+        self._refused: list[tuple[Rewrite, str]] = []
         self._saved_only_by_us: Memory = frozenset()
 
-    def apply_first(self, rewrites: Iterable[Rewrite]) -> None:
+    def run(self, rule: Rule) -> None:
+        if rule.prepare:
+            rule.prepare(self.graph)
+        for anchor in rule.anchors(self.graph):
+            self._apply_first(rule.find(anchor))
+
+    def refusals(self) -> list[Finding]:
+        return [Finding(each.place, f"{each.what}: {reason}", is_fused=False) for each, reason in self._refused]
+
+    def _apply_first(self, rewrites: Iterable[Rewrite]) -> None:
         """They are alternatives. If none holds, the report gets the reason against the first."""
-        refusals = []
+        refused = []
         for rewrite in rewrites:
+            self._forget_refusals_like(rewrite)
             try:
                 self._apply(rewrite)
             except Refused as reason:
-                refusals.append(Finding(rewrite.place, f"{rewrite.what}: {reason}", is_fused=False))
+                refused.append((rewrite, str(reason)))
                 continue
-            if rewrite.note:
-                self.findings.append(Finding(rewrite.place, rewrite.note, is_fused=True))
+            self.findings += rewrite.findings
             return
-        self.findings += refusals[:1]
+        self._refused += refused[:1]
+
+    def _forget_refusals_like(self, rewrite: Rewrite) -> None:
+        """One rotation is seen from several nodes, and the last look at it counts."""
+        self._refused = [
+            (each, reason)
+            for each, reason in self._refused
+            if each.what != rewrite.what or set(each.old).isdisjoint(rewrite.outputs)
+        ]
 
     def _apply(self, rewrite: Rewrite) -> None:
         """The new nodes go in, both sets run on a probe, and only then the old ones go."""
@@ -89,6 +109,7 @@ class _Driver:
                 self.graph.erase_node(node)
             raise Refused(str(reason).partition("\n")[0]) from reason
 
+        self.preparations.update(_before_any_call(new, results))
         self._saved_only_by_us |= joint_memory(found.newly_saved)
         for output, result, its_readers in zip(rewrite.outputs, results, readers, strict=True):
             if output in found.relaid:
@@ -117,10 +138,17 @@ class _Driver:
                         node.replace_input_with(operand, self.graph.call_method("clone", (operand,)))
 
 
+def _before_any_call(new: Sequence[Node], results: Sequence[Node]) -> list[Node]:
+    """Those that are no result, and come before the first call of ours."""
+    return list(itertools.takewhile(lambda node: kind_of(node) is not NodeKind.OURS and node not in results, new))
+
+
 def _pin_layouts(graph: Graph) -> None:
     """Our results lie as their inputs do, whose strides were only predicted. Later views count on the prediction."""
     for site in list(sites_of(graph)):
-        results = [site.y] if site.call.forks else list(site.node.users)
+        results = [] if site.call.options.y_order else [site.y]
+        if "residual" in site.call.tensors and not site.call.options.total_order:
+            results += [each for each in site.other_results if each.args[1] == 1]
         for result in results:
             if is_tensor(result) and value(result).is_contiguous:
                 readers = list(result.users)
@@ -137,7 +165,7 @@ def _is_norm(site: Site) -> bool:
 
 def _conclusion(site: Site) -> Finding:
     if site.call.folded:
-        return Finding(site.call.place, f"with {', '.join(site.call.folded)}", is_fused=True)
+        return site.call.finding()
     return Finding(site.call.place, _nothing_to_fuse(list(site.y.users)), is_fused=False, is_alone=True)
 
 

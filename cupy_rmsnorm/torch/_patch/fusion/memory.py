@@ -37,10 +37,14 @@ def _storages(result: object) -> Memory:
     return frozenset([result.untyped_storage()]) if is_strided else frozenset()  # type: ignore[attr-defined]
 
 
+def copies_by_layout(node: Node) -> bool:
+    return name_of(node) in _COPIES_BY_LAYOUT or "memory_format" in node.kwargs
+
+
 def _may_return_its_input(node: Node) -> bool:
     if example_of(node) is None:  # it is one of ours
         return kind_of(node) in (NodeKind.RESHAPE, NodeKind.PERMUTE, NodeKind.PART, NodeKind.PLAIN)
-    return name_of(node) in _COPIES_BY_LAYOUT or "memory_format" in node.kwargs or kind_of(node) is NodeKind.RANDOM
+    return copies_by_layout(node) or kind_of(node) is NodeKind.RANDOM
 
 
 def joint_memory(nodes: Iterable[Node]) -> Memory:

@@ -63,6 +63,11 @@ _PROBABILITIES = {"dropout": (1, "p", 0.5), "scaled_dot_product_attention": (4, 
 _ON_NUMBERS = (getattr, abs, min, max, round, torch.sym_int, torch.sym_float, torch.sym_min, torch.sym_max)
 _ON_NUMBERS += (torch.sym_not, torch.sym_sum, torch.sym_ite, torch.sym_sqrt, torch.Size)  # type: ignore[assignment]
 
+# Autocast gives these 16-bit copies of their float32 operands, and on a GPU those float32 copies of 16-bit ones.
+_NARROWED_BY_AUTOCAST = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention"}
+_NARROWED_BY_AUTOCAST |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
+_WIDENED_BY_AUTOCAST = {"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "layer_norm", "rms_norm"}
+
 
 class Operation(NamedTuple):
     kind: NodeKind
@@ -118,11 +123,19 @@ def _classified(node: Node) -> Operation:
 
 def _by_name(node: Node, name: str) -> Operation:
     kind = _KINDS.get(name, NodeKind.PLAIN)
+    if name == "getitem" and _only_adds_axes(node.args[1]):
+        kind = NodeKind.RESHAPE
     if name in _PROBABILITIES:
         is_off = name == "dropout" and argument(node, 2, "training") is False
         if is_off or argument(node, *_PROBABILITIES[name]) == 0:
             kind = NodeKind.PLAIN
     return Operation(kind, name)
+
+
+def _only_adds_axes(index: object) -> bool:
+    """As in `scale[:, None]`."""
+    items = index if isinstance(index, tuple) else (index,)
+    return None in items and all(item in (None, Ellipsis, slice(None)) for item in items)
 
 
 def _registered(qualified: str) -> Operation:
@@ -174,6 +187,18 @@ def _is_told_to_write(node: Node) -> bool:
         return False
     parameters = list(inspect.signature(node.target).parameters)
     return "inplace" in parameters and bool(argument(node, parameters.index("inplace"), "inplace"))
+
+
+def narrows_its_operands(node: Node) -> bool:
+    """Whether it casts any float32 operand to its result's 16 bits. Outside autocast it would refuse one."""
+    example = internals.example_of(node)
+    return name_of(node) in _NARROWED_BY_AUTOCAST and isinstance(example, Tensor) and example.itemsize == 2
+
+
+def widens_its_operands(node: Node) -> bool:
+    """Whether it works on float32 copies of any 16-bit operands, as under autocast."""
+    example = internals.example_of(node)
+    return name_of(node) in _WIDENED_BY_AUTOCAST and isinstance(example, Tensor) and example.dtype == torch.float32
 
 
 def is_foreign_operator(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Running a rewrite's old nodes and its new ones on the same random tensors, of the real sizes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,11 +11,14 @@ from torch.fx import Node
 from ..._dispatch.internals import example_of, example_size
 from ..agreement import agree
 from .checks import inputs_of
-from .rewrite import Refused, Rewrite
+from .operations import widens_its_operands
+from .rewrite import Refused, Rewrite, Rows
 from .values import Value, is_tensor, remember, value
 
 # By the item size of the narrowest tensor. Eager code rounds a 16-bit gradient at every step, and the kernels once.
 _GRADIENT_ERRORS = {2: 0.03, 4: 1e-4, 8: 1e-9}
+# The least and the largest size of a row's elements. Their squares, and their gradients, stay in range.
+_SIZES, _SIZES_OF_FLOAT16 = (1e-9, 1e3), (1e-3, 30.0)
 
 
 class Outcome(NamedTuple):
@@ -25,7 +29,6 @@ class Outcome(NamedTuple):
 
 class _Run(NamedTuple):
     outputs: list[Tensor]
-    gradients: Sequence[Tensor]
     saved: list[Node]
 
 
@@ -34,23 +37,42 @@ def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Out
     old = sorted(rewrite.old)
     random = torch.Generator(value(rewrite.outputs[0]).device).manual_seed(0)
     given = {node: _drawn(value(node), random) if is_tensor(node) else _size(node) for node in inputs_of([*old, *new])}
-    incoming = [_drawn(value(each), random).detach() if value(each).requires_grad else None for each in rewrite.outputs]
-    wanted = _run(old, dict(zip(rewrite.outputs, rewrite.outputs, strict=True)), given, incoming, is_new=False)
-    found = _run(new, dict(zip(rewrite.outputs, results, strict=True)), given, incoming, is_new=True)
+    if rewrite.rows:
+        _resize_rows(given[rewrite.rows.node], rewrite.rows)  # type: ignore[arg-type]
+    wanted = _run(old, dict(zip(rewrite.outputs, rewrite.outputs, strict=True)), given, described=())
+    found = _run(_with_sources(new, old), dict(zip(rewrite.outputs, results, strict=True)), given, described=new)
 
     relaid = []
     for output, ours, theirs in zip(rewrite.outputs, found.outputs, wanted.outputs, strict=True):
-        if theirs.dtype != value(output).dtype or not agree(ours, theirs):
+        if theirs.dtype != value(output).dtype or not agree(ours, theirs.detach()):
             raise Refused("the kernels give other values on a probe, or round them otherwise")
         if not _lie_alike(ours, theirs):
             if not theirs.is_contiguous():
                 raise Refused("the kernels would lay the result out otherwise")
             relaid.append(output)
+
     narrowest = min(value(node).dtype.itemsize for node in (*given, *old) if is_tensor(node))
-    for ours, theirs in zip(found.gradients, wanted.gradients, strict=True):
+    leaves = [each for each in given.values() if isinstance(each, Tensor) and each.requires_grad]
+    incoming = [_drawn(value(each), random).detach() if value(each).requires_grad else None for each in rewrite.outputs]
+    for ours, theirs in zip(*(_gradients(run, leaves, incoming) for run in (found, wanted)), strict=True):
         if not _length(ours - theirs) <= _GRADIENT_ERRORS[narrowest] * _length(theirs):
             raise Refused("the kernels give other gradients on a probe")
     return Outcome(relaid, found.saved, [node for node in found.saved if node not in wanted.saved])
+
+
+def _with_sources(new: Sequence[Node], old: Sequence[Node]) -> list[Node]:
+    """The new nodes, after those of the old that they go on reading."""
+    nodes = list(new)
+    for node in reversed(old):
+        if any(user in nodes for user in node.users):
+            nodes.insert(0, node)
+    return nodes
+
+
+def _gradients(run: _Run, leaves: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    ys = [y for y, dy in zip(run.outputs, incoming, strict=True) if dy is not None]
+    dys = [dy for dy in incoming if dy is not None]
+    return torch.autograd.grad(ys, leaves, dys, materialize_grads=True) if ys else ()
 
 
 def _length(tensor: Tensor) -> Tensor:
@@ -62,33 +84,32 @@ def _lie_alike(a: Tensor, b: Tensor) -> bool:
 
 
 def _run(
-    nodes: Sequence[Node],
-    ends: Mapping[Node, Node],
-    given: Mapping[Node, Any],
-    incoming: Sequence[Tensor | None],
-    is_new: bool,
+    nodes: Sequence[Node], ends: Mapping[Node, Node], given: Mapping[Node, Any], described: Sequence[Node]
 ) -> _Run:
-    """`ends` has the node that gives each of the rewrite's outputs, and `incoming` the gradient of each."""
+    """`ends` has the node that gives each of the rewrite's outputs. Those `described` are as this run finds them."""
     known, addresses = dict(given), set()
 
     def note_saved(tensor: Tensor) -> Tensor:
         addresses.add(tensor.untyped_storage().data_ptr())
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor):
+    is_recorded = any(value(output).requires_grad for output in ends)
+    with torch.set_grad_enabled(is_recorded), torch.autograd.graph.saved_tensors_hooks(note_saved, lambda each: each):
         for node in nodes:
             known[node] = _evaluated(node, known)
-            if is_new:
+            if node in described:
                 remember(node, known[node])
     outputs = {output: known[end] for output, end in ends.items()}
     tensors = {node: each for node, each in {**given, **outputs}.items() if isinstance(each, Tensor)}
     saved = [node for node, tensor in tensors.items() if tensor.untyped_storage().data_ptr() in addresses]
+    return _Run(list(outputs.values()), saved)
 
-    leaves = [each for each in given.values() if isinstance(each, Tensor) and each.requires_grad]
-    ys = [y for y, dy in zip(outputs.values(), incoming, strict=True) if dy is not None]
-    dys = [dy for dy in incoming if dy is not None]
-    gradients = torch.autograd.grad(ys, leaves, dys, materialize_grads=True) if ys else ()
-    return _Run([y.detach() for y in outputs.values()], gradients, saved)
+
+def _resize_rows(x: Tensor, rows: Rows) -> None:
+    least, most = _SIZES_OF_FLOAT16 if x.dtype == torch.float16 else _SIZES
+    sizes = torch.tensor([rows.small, 1, most, rows.small / 30], device=x.device).clamp(min=least)
+    shape = [1 if axis in rows.axes else x.shape[axis] for axis in range(-x.ndim, 0)]
+    x.detach().mul_(sizes[torch.arange(math.prod(shape), device=x.device) % len(sizes)].view(shape))
 
 
 def _drawn(like: Value, random: torch.Generator) -> Tensor:
@@ -112,6 +133,8 @@ def _size(node: Node) -> object:
 
 
 def _evaluated(node: Node, known: Mapping[Node, Any]) -> Any:
+    if widens_its_operands(node):  # a probe runs without autocast
+        known = {each: known[each].float() if is_tensor(each) else known[each] for each in node.all_input_nodes}
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)

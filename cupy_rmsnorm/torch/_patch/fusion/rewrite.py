@@ -5,11 +5,19 @@ from typing import NamedTuple
 
 from torch.fx import Node, Proxy
 
-from ..report import Place
+from ..report import Finding, Place
 
 
 class Refused(Exception):
     """Says why the nodes stay as they are."""
+
+
+class Rows(NamedTuple):
+    """An input whose rows the probe makes small and large, so that eps shows, and anything that only resembles it."""
+
+    node: Node
+    axes: tuple[int, ...]  # along a row
+    small: float  # the size of elements at which eps counts as much as they do
 
 
 class Rewrite(NamedTuple):
@@ -22,7 +30,12 @@ class Rewrite(NamedTuple):
     build: Callable[[], Sequence[Proxy]]  # adds the new nodes, and returns what stands for each output
     # Where an output is also an input, as with a tensor that is passed through, only these readers get the new one.
     rerouted: Sequence[Node] = ()
-    note: str | None = None  # for the report, if no site will tell of it
+    findings: Sequence[Finding] = ()  # for the report, if no site will tell of it
+    understood: Sequence[Node] = ()  # old nodes that it replaces rightly whatever value their symbolic sizes take
+    rows: Rows | None = None
+
+    def noted(self, note: str) -> "Rewrite":
+        return self._replace(findings=[Finding(self.place, note, is_fused=True)])
 
     def readers_of(self, output: Node) -> list[Node]:
         if output not in self.old:

@@ -11,11 +11,12 @@ from torch.fx import Graph, Node, Proxy
 
 from ...._spec.dtypes import dtype_name
 from ...._spec.options import Options
-from ..report import Place
+from ..report import Finding, Place
 from . import calls
+from .operations import name_of
 from .rewrite import Refused
 from .values import is_fixed, value
-from .walking import is_view, unwidened
+from .walking import is_view, source_of, unwidened
 
 _CALL = "cupy_rmsnorm_call"
 _tracer_of = functools.lru_cache(maxsize=1)(torch.fx.proxy.GraphAppendingTracer)  # proxies that meet must share one
@@ -45,6 +46,7 @@ class NormCall:
     folded: tuple[str, ...] = ()  # what it has taken in, in the report's words
     adds: bool = False  # the shift is the residual stream
     forks: bool = False  # x is returned too, so that backward adds the gradient that goes round the norm
+    readers: int = 1  # y is returned once for each, so that backward adds their gradients in float32
 
     def with_tensors(self, **tensors: Node) -> "NormCall":
         return dataclasses.replace(self, tensors=self.tensors | tensors)
@@ -55,13 +57,32 @@ class NormCall:
     def writing(self, dtype: torch.dtype) -> "NormCall":
         return self.with_options(out_dtype=dtype_name(dtype))
 
+    def giving(self, result: Node) -> "NormCall":
+        """With y in that node's dtype and layout."""
+        return self.writing(value(result).dtype).with_options(y_order=value(result).order)
+
+    @property
+    def settings(self) -> tuple[str, int, int]:
+        """The first arguments of `calls.fused_norm`."""
+        axis = (self.options.axis or ())[-1]
+        return self.options.text, axis, self.shape[axis]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a norm that has taken nothing in."""
+        return not (self.folded or self.options.skips_norm)
+
+    def finding(self, *more: str) -> Finding:
+        return Finding(self.place, f"with {', '.join((*self.folded, *more))}", is_fused=True)
+
     def emit(self, folded: str | None = None) -> Any:
         """Adds the call to the graph, and returns a proxy of its results. `folded` says what it newly takes in."""
-        graph, text, axis = self.tensors["x"].graph, self.options.text, (self.options.axis or ())[-1]
-        if self.adds or self.forks:
-            node = graph.call_function(calls.norm_beside_residual, (text, self.adds, self.forks), dict(self.tensors))
+        graph = self.tensors["x"].graph
+        if self.adds or self.forks or self.readers > 1:
+            arguments = self.options.text, self.adds, self.forks, self.readers
+            node = graph.call_function(calls.norm_beside_residual, arguments, dict(self.tensors))
         else:
-            node = graph.call_function(calls.fused_norm, (text, axis, self.shape[axis]), dict(self.tensors))
+            node = graph.call_function(calls.fused_norm, self.settings, dict(self.tensors))
         node.meta[_CALL] = dataclasses.replace(self, folded=(*self.folded, folded)) if folded else self
         return proxy(node)
 
@@ -74,6 +95,8 @@ class NormCall:
             call = call.with_options(rounding="once")
         if not any(map(is_view, trail[1:])):
             return call
+        if self.options.y_order:
+            call = call.with_options(y_order=end.order)
 
         # The row's elements lie together in y, so their strides tell which axes they are spread over now.
         cols, rank = math.prod(y.shape[axis] for axis in self.options.axis or ()), len(end.shape)
@@ -104,6 +127,11 @@ class Site(NamedTuple):
     def nodes(self) -> list[Node]:
         return [self.node, self.y]
 
+    @property
+    def other_results(self) -> list[Node]:
+        """The total or the forked x, if it has one that is read."""
+        return [user for user in self.node.users if user is not self.y]
+
 
 def site_at(node: Node) -> Site | None:
     """The site whose call this node is, if its y is read."""
@@ -112,6 +140,18 @@ def site_at(node: Node) -> Site | None:
     y = next((user for user in node.users if user.args == (node, 0)), None)
     # Another site's rewrite may have replaced one of its tensors since it was made.
     return None if y is None else Site(node, y, dataclasses.replace(node.meta[_CALL], tensors=dict(node.kwargs)))
+
+
+def site_giving(node: Node) -> Site | None:
+    """The site whose y this node is."""
+    site = site_at(source_of(node)) if name_of(node) == "getitem" else None
+    return site if site and site.y is node else None
+
+
+def site_normalising(node: Node) -> Site | None:
+    """The first site whose x this node is, and that has a norm."""
+    sites = (site for user in node.users if (site := site_at(user)))
+    return next((site for site in sites if site.x is node and not site.call.options.skips_norm), None)
 
 
 def sites_of(graph: Graph) -> Iterator[Site]:

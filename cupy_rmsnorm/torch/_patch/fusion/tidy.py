@@ -5,16 +5,17 @@ Nothing is dropped on the strength of an example's strides, which are only a pre
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from ...._spec.options import from_text
+from ...._spec.options import Options, from_text
 from ..._dispatch import operators
 from ..._dispatch.internals import example_of, size_expression
-from .memory import inputs_memory, memory_of, written_memory
-from .operations import NodeKind, argument, kind_of, name_of
+from .memory import copies_by_layout, inputs_memory, memory_of, written_memory
+from .operations import NodeKind, argument, kind_of, name_of, written_by
 from .site import NormCall
 from .values import is_fixed, is_tensor, place_of, value
 from .walking import is_cast, sets_layout, sole_user, source_of
@@ -26,10 +27,13 @@ def tidy(graph: Graph) -> None:
     for node in list(graph.nodes):
         if isinstance(example_of(node), torch.SymInt):
             _replace_if_known(node, sizes)
+        elif isinstance(example_of(node), torch.Size):
+            _spell_out_shape(node, sizes)
         elif _returns_its_input(node):
             _replace(node, source_of(node))
         elif name_of(node) == "type_as" and is_cast(node):
             node.target, node.args, node.kwargs = "to", (node.args[0], value(node).dtype), {}
+    merge_repeats(graph, _is_view_without_gradient)
     for node in reversed(graph.nodes):
         is_sum = kind_of(node) is NodeKind.ARITHMETIC or name_of(node) == "sym_sum"
         is_about_sizes = is_sum and not isinstance(example_of(node), torch.Tensor)
@@ -46,6 +50,40 @@ def _replace_if_known(node: Node, sizes: dict[Any, Node]) -> None:
         sizes.setdefault(expression, node)
     else:
         _replace(node, known)
+
+
+def _spell_out_shape(node: Node, sizes: dict[Any, Node]) -> None:
+    """y.reshape(x.shape)   ->   y.reshape(batch, length, 64)"""
+    reshapes = [user for user in node.users if kind_of(user) is NodeKind.RESHAPE]
+    if not reshapes:
+        return
+    with node.graph.inserting_before(node):
+        shape = tuple(
+            size if isinstance(size, int) else _from_known(node.graph, size_expression(size), sizes)
+            for size in example_of(node)
+        )
+    for user in reshapes if None not in shape else ():
+        user.args, user.kwargs = torch.fx.map_arg((user.args, user.kwargs), lambda n: shape if n is node else n)
+
+
+def merge_repeats(graph: Graph, may_merge: Callable[[Node], bool]) -> None:
+    """Of the nodes that pass the test and do the same to the same inputs, the first serves all."""
+    seen: dict[str, Node] = {}
+    for node in list(graph.nodes):
+        if written_by(node) or kind_of(node) is NodeKind.MODE:
+            seen.clear()
+        elif may_merge(node) and (first := seen.setdefault(repr((node.target, node.args, node.kwargs)), node)) != node:
+            _replace(node, first)
+
+
+def _is_view_without_gradient(node: Node) -> bool:
+    """Such as `table[..., 0]`, which a rotation may write several times."""
+    if kind_of(node) not in (NodeKind.PART, NodeKind.RESHAPE, NodeKind.PERMUTE) or not node.all_input_nodes:
+        return False
+    tensors = [each for each in (node, source_of(node)) if is_tensor(each)]
+    if not tensors or any(value(each).requires_grad for each in tensors) or copies_by_layout(node):
+        return False
+    return memory_of(node) <= memory_of(source_of(node)) and all(user.op != "output" for user in node.users)
 
 
 def _replace(node: Node, other: Node | int) -> None:
@@ -107,8 +145,8 @@ def open_sites(graph: Graph) -> None:
         if not value(y).has_kernels or not all(is_fixed(y, axis) for axis in options.axis or ()):
             continue
         x = named["x"]
-        if _only_sets_the_norms_layout(x):
-            named["x"] = source_of(x)
+        if _only_sets_the_norms_layout(x, options):
+            named["x"], options = source_of(x), options._replace(y_order=value(x).order)
         with graph.inserting_before(node):
             node.replace_all_uses_with(NormCall(options, named, value(x).shape, place_of(node)).emit().node)
         graph.erase_node(node)
@@ -116,9 +154,12 @@ def open_sites(graph: Graph) -> None:
             graph.erase_node(x)
 
 
-def _only_sets_the_norms_layout(x: Node) -> bool:
-    """As before a LayerNorm. The driver keeps y contiguous without it."""
-    if not (sets_layout(x) and is_cast(x) and value(x).is_contiguous and sole_user(x)):
+def _only_sets_the_norms_layout(x: Node, options: Options) -> bool:
+    """As `contiguous` does before a LayerNorm. The kernels can lay y out themselves, if they move whole rows."""
+    if not (sets_layout(x) and value(x).is_contiguous and sole_user(x) and is_tensor(source_of(x))):
+        return False
+    moves_rows = name_of(x) == "contiguous" and options.axis == (-1,) and value(source_of(x)).strides[-1] == 1
+    if not (moves_rows or (is_cast(x) and value(x).dtype == value(source_of(x)).dtype)):
         return False
     written = written_memory(node for node in x.graph.nodes if x < node < next(iter(x.users)))
     return not written & (memory_of(x) | inputs_memory(x.graph))

@@ -1,5 +1,6 @@
 """What each node of a captured graph gives, and where in the model it stands."""
 
+import math
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -12,6 +13,7 @@ from ..._dispatch.internals import (
     example_size,
     is_fixed_size,
     module_of,
+    set_example,
     stands_for_plain_tensor,
 )
 from ..._dispatch.kernels import has_kernels
@@ -41,6 +43,17 @@ class Value(NamedTuple):
                 return False
             step *= size
         return True
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Of its axes in memory, outermost first."""
+        axes = range(len(self.shape))
+        return tuple(axes if self.is_contiguous else sorted(axes, key=lambda axis: -(self.strides[axis] or math.inf)))
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the elements of a row lie apart."""
+        return bool(self.shape) and self.shape[-1] > 1 and self.strides[-1] > 1
 
 
 def _value_of(tensor: Tensor) -> Value | None:
@@ -79,9 +92,24 @@ def stand_in_for(node: Node, other: Node) -> None:
     node.meta[_VALUE] = value(other)
 
 
+def has_example(node: Node) -> bool:
+    """A node that a rewrite has added has none, unless it stands in for another."""
+    return isinstance(example_of(node), Tensor)
+
+
+def insert_method(source: Node, method: str, *arguments: object, before: Node) -> None:
+    """Has `before` read `source.method(*arguments)` in place of the source. The new node gets an example of its own."""
+    with source.graph.inserting_before(before):
+        node = source.graph.call_method(method, (source, *arguments))  # type: ignore[arg-type]
+    describe_as(node, before)
+    with torch.set_grad_enabled(value(before).requires_grad):
+        set_example(node, getattr(example_of(source), method)(*arguments))
+    before.replace_input_with(source, node)
+
+
 def is_fixed(node: Node, axis: int) -> bool:
     """Whether every call of the graph has that size."""
-    return isinstance(example_of(node), Tensor) and is_fixed_size(example_of(node).shape[axis])
+    return has_example(node) and is_fixed_size(example_of(node).shape[axis])
 
 
 def place_of(node: Node) -> Place:

@@ -1,13 +1,14 @@
 """Small questions about a node and its neighbours, which the rules are written in."""
 
 from collections.abc import Callable
+from typing import TypeGuard
 
 import torch
 from torch.fx import Node
 from torch.fx.node import Argument
 
 from ..._dispatch.internals import example_of
-from .operations import NodeKind, kind_of, name_of
+from .operations import NodeKind, argument, kind_of, name_of
 from .values import is_tensor, value
 
 
@@ -31,6 +32,34 @@ def operand_pairs(node: object, name: str) -> list[tuple[Argument, Argument]]:
 def other_operand(node: object, name: str, known: Node) -> Argument:
     """What `known` is added to or multiplied by, or None if the node is no such sum or product."""
     return next((b for a, b in operand_pairs(node, name) if a is known and b is not known), None)
+
+
+def operands_of(node: object, *names: str) -> tuple[Argument, Argument]:
+    """The two arguments of an operation of one of these names, in their order. For any other node, None twice."""
+    return next((pair for name in names for pair in operand_pairs(node, name)), (None, None))
+
+
+def is_number(given: object, number: float | None = None) -> TypeGuard[float]:
+    """Whether it is a constant, or this constant."""
+    return type(given) in (int, float) and number in (None, given)
+
+
+def squared_by(node: object) -> Node | None:
+    """The tensor that it is the square of."""
+    (base, exponent), (first, second) = operands_of(node, "pow"), operands_of(node, "mul")
+    if isinstance(node, Node) and name_of(node) == "square":
+        base = source_of(node)
+    elif not is_number(exponent, 2):
+        base = first if first is second else None
+    return base if is_tensor(base) else None
+
+
+def joined_axis(node: Node) -> int | None:
+    """From the end, if it is a concatenation."""
+    if name_of(node) not in ("cat", "concat") or not node.args or "out" in node.kwargs or not is_tensor(node):
+        return None
+    axis, rank = argument(node, 1, "dim", node.kwargs.get("axis", 0)), len(value(node).shape)
+    return axis % rank - rank if isinstance(axis, int) and isinstance(node.args[0], (list, tuple)) else None
 
 
 def has_shape_of(node: object, other: Node) -> bool:
@@ -74,6 +103,23 @@ def trail(start: Node, passes: Callable[[Node], bool]) -> list[Node]:
     while (user := sole_user(nodes[-1])) and passes(user) and source_of(user) is nodes[-1]:
         nodes.append(user)
     return nodes
+
+
+def trail_to(end: Node, passes: Callable[[Node], bool]) -> list[Node]:
+    """The longest `trail` that ends there."""
+    nodes = [end]
+    while passes(nodes[0]) and sole_user(source_of(nodes[0])):
+        nodes.insert(0, source_of(nodes[0]))
+    return nodes
+
+
+def before_reshapes(node: Node) -> tuple[Node, list[Node]]:
+    """The tensor that it is a reshape of, and the reshapes, each of which has one reader."""
+    reshapes: list[Node] = []
+    while is_reshape(node) and sole_user(node):
+        reshapes.insert(0, node)
+        node = source_of(node)
+    return node, reshapes
 
 
 def unwidened(node: Node) -> tuple[Node, list[Node]]:

@@ -12,17 +12,24 @@ from torch.fx import Graph, Node
 from ..rewrite import Rewrite
 from ..site import sites_of
 from ..values import is_tensor, value
-from .activation import gated_activation
-from .after import casts_after, steps_after
-from .residual import residual_add, residual_gradient
-from .rotation import rotation_after_norms, rotation_alone
+from .activation import gate_before_norm, gated_activation, squared_relu
+from .after import casts_after, steps_after, table_for_each_token, weight_after
+from .formulas import norm_written_out
+from .functions import copy_transposed_inputs, norm_function
+from .joins import joined_norms, packed_heads
+from .narrowing import narrowed_result, spell_out_autocast
+from .residual import last_add, residual_add, residual_gradient
+from .rotation import rotation_after_norms, rotation_alone, rotation_before_norm
+from .transposed import add_to_transposed_stream, transposing_copy
 
 
 class Rule(NamedTuple):
     find: Callable[[Any], Iterator[Rewrite]]
     anchors: Callable[[Graph], Iterable[Any]]
-    # It touches no norm, and Inductor does it as well as we do. So it runs only on a graph that will run eagerly.
+    # Inductor does this as well as we do. So it runs only on a graph that will run eagerly.
     is_inductors: bool = False
+    # It first adds nodes for what torch does anyway inside another operation, so that the rule can see that.
+    prepare: Callable[[Graph], None] | None = None
 
 
 def tensors_of(graph: Graph) -> Iterator[Node]:
@@ -33,12 +40,30 @@ def tensors_of(graph: Graph) -> Iterator[Node]:
 
 
 RULES = (
+    # Norms that have no module become sites.
+    Rule(norm_function, tensors_of, is_inductors=True, prepare=copy_transposed_inputs),
+    Rule(norm_written_out, tensors_of, is_inductors=True),
+    Rule(weight_after, sites_of, is_inductors=True),
+    # The layouts around the norms.
+    Rule(add_to_transposed_stream, tensors_of, is_inductors=True),
+    Rule(transposing_copy, tensors_of, is_inductors=True),
+    Rule(packed_heads, tensors_of, is_inductors=True),
+    # Rotations.
     Rule(rotation_after_norms, tensors_of),
+    Rule(rotation_before_norm, tensors_of),
     Rule(rotation_alone, tensors_of, is_inductors=True),
     # What follows a norm goes first: an add between two norms costs a pass less in the earlier one.
     Rule(steps_after, sites_of),
     Rule(casts_after, sites_of),
+    Rule(gate_before_norm, sites_of),
     Rule(residual_add, sites_of),
-    Rule(residual_gradient, sites_of),
+    Rule(table_for_each_token, sites_of, is_inductors=True),
     Rule(gated_activation, tensors_of, is_inductors=True),
+    Rule(last_add, tensors_of, is_inductors=True),
+    Rule(residual_gradient, sites_of),
+    # These take in autocast's casts, so they need every call to be complete otherwise.
+    Rule(narrowed_result, sites_of, is_inductors=True, prepare=spell_out_autocast),
+    Rule(squared_relu, tensors_of, is_inductors=True),
+    # It leaves no site behind.
+    Rule(joined_norms, tensors_of, is_inductors=True),
 )
