@@ -170,6 +170,9 @@ def _table(rows: Rows) -> Table:
                 *map(len, (row[call]["same"], row[call]["more"], row["wrong"])),
             )
             yield [call, *map(str, counts)]
+        missed = row["add not fused"]
+        fused = f"{row['with experts'] - len(missed)} fuse a residual add; not {', '.join(missed)}"
+        yield ["with experts", str(row["with experts"]), fused, "", "", ""]
 
 
 SECTION = Section({"transformers": _measure}, _table, _bars)

@@ -20,6 +20,9 @@ from .variants import COMPILED, FUSED, STOCK, variant
 
 NANO, FAST = "nanochat's style, training", "gpt-fast's style, training"
 
+# Its time goes into elementwise work that touches no norm, which is a compiler's job. It has no bar.
+CONVNEXT = "ConvNeXt V2, training under autocast"
+
 
 class Workload(NamedTuple):
     model: Any
@@ -100,6 +103,16 @@ def _timm(name: str, batch: int, pixels: int) -> Workload:
     return Workload(model, lambda model: model(images), autocasts=True)
 
 
+def _convnext() -> Workload:
+    model = importlib.import_module("timm").create_model("convnextv2_base", depths=(2, 2, 2, 2), num_classes=0)
+    images = torch.randn(64, 3, 224, 224).to(memory_format=torch.channels_last)
+
+    def blocks_of(model: Any) -> list[Any]:
+        return [block for stage in model.stages for block in stage.blocks]
+
+    return Workload(model.to(memory_format=torch.channels_last), lambda model: model(images), blocks_of, autocasts=True)
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     NANO: _nano,
     FAST: _fast,
@@ -110,6 +123,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "DINOv3, training under autocast": functools.partial(_timm, "vit_large_patch16_dinov3", 64, 256),
     "EVA02, training under autocast": functools.partial(_timm, "eva02_large_patch14_224", 64, 224),
     "SigLIP, training under autocast": functools.partial(_timm, "vit_so400m_patch14_siglip_224", 64, 224),
+    CONVNEXT: _convnext,
 }
 
 
@@ -150,10 +164,11 @@ def _glue_over_compiled(row: dict[str, Any]) -> float:
 
 
 def _bars(rows: Rows) -> Iterator[Bar]:
+    rows = [row for row in rows if row["name"] != CONVNEXT]
     for row in rows:
         limit = 1.1 if row["name"] in (NANO, FAST) else 1.6
         yield Bar(f"{row['name']}, glue over compiled stock's", _glue_over_compiled(row), limit)
-    if len(rows) == len(WORKLOADS):
+    if len(rows) == len(WORKLOADS) - 1:
         mean = statistics.geometric_mean(map(_glue_over_compiled, rows))
         yield Bar("other idioms, geometric mean of the glue over compiled stock's", mean, 1.35)
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from .idioms import CONVNEXT
 from .race import OURS, STREAM
 from .sections import SECTIONS
 from .variants import BOTH, COMPILED, FUSED, LIGER, STOCK
@@ -66,14 +67,16 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
 def draw_blocks(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows, figure = results["sections"]["blocks"], Figure(figsize=(11, 3.6), layout="constrained")
+    rows = {row["name"]: row["training"] for row in results["sections"]["blocks"]}
+    rows |= {"ConvNeXt V2, 8 blocks": row["µs"] for row in results["sections"]["idioms"] if row["name"] == CONVNEXT}
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
     axes, width = figure.subplots(), 0.85 / len(_BLOCK_BARS)
     for number, (name, colour) in enumerate(_BLOCK_BARS.items()):
-        times = [(row["training"]["stock"], row["training"].get(name)) for row in rows]
+        times = [(row[STOCK], row.get(name)) for row in rows.values()]
         speeds = [stock["all"] / own["all"] if own else math.nan for stock, own in times]
         places = [at + width * (number - (len(_BLOCK_BARS) - 1) / 2) for at in range(len(rows))]
         axes.bar_label(axes.bar(places, speeds, width, color=colour, label=name), fmt="%.2f", fontsize=8)
-    axes.set_xticks(range(len(rows)), [row["name"] for row in rows])
+    axes.set_xticks(range(len(rows)), list(rows))
     axes.set(
         title=f"One block, forward plus backward, on an {results['environment']['gpu']}", ylabel="speed over stock"
     )

@@ -288,6 +288,26 @@ def test_neighbours(kernel_device, name):
     check(*NEIGHBOURS[name], kernel_device)
 
 
+def test_experts_whose_shares_are_read_from_a_tensor(kernel_device):
+    """With the larger threshold, the first expert gets no token."""
+
+    def body(m, x, cos, sin):
+        total = x + m.a(x)
+        rows = m.norm(total).flatten(0, 1)
+        count = (x[..., 0] > cos.max()).sum()
+        first, second = rows.split(torch.stack([count, len(rows) - count]).tolist())
+        return total + torch.cat([m.a(first), m.b(second)]).view(x.shape)
+
+    def runs(model, threshold):
+        x, cos, sin = inputs(model)
+        return model(x, cos * 0 + threshold, sin)
+
+    fused, stock, report = pair(body, kernel_device)
+    for threshold in (0, 100):
+        assert_as_stock(fused, stock, runs, threshold)
+    assert fusions(report)[ADD] == 1 and report.share_fused == 1, str(report)
+
+
 def test_second_derivatives(kernel_device):
     def body(m, x, cos, sin):
         h = x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-3)

@@ -343,6 +343,10 @@ def operator_writes(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
 
+# These run on the host, and raise an ordinary error.
+TESTS_OF_NUMBERS = ("aten::_assert_scalar", "aten::sym_constrain_range_for_size")
+
+
 def is_compilers_own_operator(namespace: str, name: str) -> bool:
     """Whether Dynamo writes it in place of something else: an assertion, a collective or a change of stream."""
     is_assertion = namespace == "aten" and name.startswith(("_assert", "_functional_assert", "sym_constrain_range"))

@@ -91,15 +91,18 @@ class _Tracer:
         for node in graph.nodes:
             if kind_of(node) in (NodeKind.UNKNOWN, NodeKind.TRANSFORM):
                 self.refuse(_objection_to(node))
+        is_random = any(kind_of(node) is NodeKind.RANDOM for node in graph.nodes)
+        can_run_again = not (is_random or written_memory(graph.nodes) & inputs_memory(graph))
+        # Where an assumption fails, the block's own forward must be able to start afresh.
+        if not can_run_again and any(kind_of(node) is NodeKind.ASSUMPTION for node in graph.nodes):
+            self.refuse("what it does depends on a tensor's values")
         launches = sum(map(launches_kernel, graph.nodes))
         findings = fuse(graph, runs_eagerly=True)
-        is_random = any(kind_of(node) is NodeKind.RANDOM for node in graph.nodes)
-        writes_inputs = bool(written_memory(graph.nodes) & inputs_memory(graph))
         saved = launches - sum(map(launches_kernel, graph.nodes))
         modes.track(graph)
         inputs = dict(zip(graph.find_nodes(op="placeholder"), real_inputs, strict=True))
         # Dynamo's own module would put off writing its code.
-        self.trace = Trace(GraphModule(module, graph), inputs, findings, saved, not (is_random or writes_inputs))
+        self.trace = Trace(GraphModule(module, graph), inputs, findings, saved, can_run_again)
         return _stop
 
 

@@ -25,6 +25,8 @@ class NodeKind(enum.Enum):
     JOIN = "several tensors laid side by side"
     ARITHMETIC = "a sum, a difference, a product or a negation"
     SIZE = "a question about sizes"
+    DEVICE = "a question about the GPU, whose answer the trace has already used"
+    ASSUMPTION = "a test of what the trace assumed about a number that it read from a tensor"
     RANDOM = "a tensor operation that may draw random numbers"
     PLAIN = "any other tensor operation, or a registered operator"
     OURS = "a call that the pass has put in"
@@ -112,6 +114,8 @@ def _classified(node: Node) -> Operation:
         return Operation(NodeKind.OURS, name)
     if any(target is each for each in internals.mode_switches()):
         return Operation(NodeKind.MODE, name)
+    if target in (torch.cuda.get_device_capability, torch.cuda.get_device_properties):
+        return Operation(NodeKind.DEVICE, name)
     if name in internals.TRANSFORM_ENTRIES:
         return Operation(NodeKind.TRANSFORM, name)
     if qualified := internals.operator_name(target):
@@ -143,6 +147,8 @@ def _registered(qualified: str) -> Operation:
     namespace, _, name = qualified.partition("::")
     if namespace == "aten" and name == "sym_size":
         return Operation(NodeKind.SIZE, name)
+    if qualified in internals.TESTS_OF_NUMBERS:
+        return Operation(NodeKind.ASSUMPTION, qualified)
     # A compiled te block keeps no state between calls, where the eager one does.
     if internals.is_compilers_own_operator(namespace, name) or qualified == "cupy_rmsnorm::block":
         return Operation(NodeKind.UNKNOWN, qualified)

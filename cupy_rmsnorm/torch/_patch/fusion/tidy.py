@@ -37,7 +37,8 @@ def tidy(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         is_sum = kind_of(node) is NodeKind.ARITHMETIC or name_of(node) == "sym_sum"
         is_about_sizes = is_sum and not isinstance(example_of(node), torch.Tensor)
-        if (_asks_for_size(node) or name_of(node) == "getattr" or is_about_sizes) and not node.users:
+        only_asks = _asks_for_size(node) or kind_of(node) is NodeKind.DEVICE or name_of(node) == "getattr"
+        if (only_asks or is_about_sizes) and not node.users:
             graph.erase_node(node)
 
 
