@@ -136,7 +136,7 @@ def _step(workload: Workload, model: Any) -> list[Tensor]:
     return [y, *torch.autograd.grad(y, [*model.parameters()], y.detach(), allow_unused=True, materialize_grads=True)]
 
 
-def checked_steps(make: Callable[[], Workload]) -> dict[str, Callable[[], list[Tensor]]]:
+def checked_steps(make: Callable[[], Workload], most_error: float = 0.03) -> dict[str, Callable[[], list[Tensor]]]:
     """A step of each variant, which has run once and given stock's results."""
     with torch.device("cuda"):
         workload = make()
@@ -149,7 +149,7 @@ def checked_steps(make: Callable[[], Workload]) -> dict[str, Callable[[], list[T
         found = steps[name]()
         for part in (slice(1), slice(1, None)) if workload.trains else (slice(1),):
             a, b = (torch.cat([each.flatten().float() for each in results[part]]) for results in (found, wanted))
-            assert (a - b).norm() < 0.03 * b.norm(), f"{name} computes something else"
+            assert (a - b).norm() < most_error * b.norm(), f"{name} computes something else"
     return {**steps}
 
 
@@ -173,7 +173,7 @@ def _bars(rows: Rows) -> Iterator[Bar]:
         yield Bar("other idioms, geometric mean of the glue over compiled stock's", mean, 1.35)
 
 
-def _table(rows: Rows) -> Table:
+def table(rows: Rows) -> Table:
     names = (STOCK, FUSED, COMPILED)
     yield ["ms, in all (glue)", *names, "glue over compiled"]
     for row in rows:
@@ -181,4 +181,4 @@ def _table(rows: Rows) -> Table:
         yield [row["name"], *cells, f"{_glue_over_compiled(row):.2f}"]
 
 
-SECTION = Section({name: functools.partial(_measure, make) for name, make in WORKLOADS.items()}, _table, _bars)
+SECTION = Section({name: functools.partial(_measure, make) for name, make in WORKLOADS.items()}, table, _bars)

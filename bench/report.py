@@ -68,7 +68,7 @@ def draw_blocks(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = {row["name"]: row["training"] for row in results["sections"]["blocks"]}
-    rows |= {"ConvNeXt V2, 8 blocks": row["µs"] for row in results["sections"]["idioms"] if row["name"] == CONVNEXT}
+    rows["ConvNeXt V2, 8 blocks"] = next(row["µs"] for row in results["sections"]["idioms"] if row["name"] == CONVNEXT)
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     axes, width = figure.subplots(), 0.85 / len(_BLOCK_BARS)
     for number, (name, colour) in enumerate(_BLOCK_BARS.items()):

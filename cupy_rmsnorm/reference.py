@@ -51,6 +51,9 @@ add_rms_norm_forward = _exact(_api.add_rms_norm_forward)
 gated_rms_norm = _exact(_api.gated_rms_norm)
 gated_rms_norm_backward = _exact(_api.gated_rms_norm_backward)
 gated_rms_norm_forward = _exact(_api.gated_rms_norm_forward)
+group_norm = _exact(_api.group_norm)
+group_norm_backward = _exact(_api.group_norm_backward)
+group_norm_forward = _exact(_api.group_norm_forward)
 layer_norm = _exact(_api.layer_norm)
 layer_norm_backward = _exact(_api.layer_norm_backward)
 layer_norm_forward = _exact(_api.layer_norm_forward)
@@ -81,6 +84,9 @@ __all__ = [
     "gated_rms_norm",
     "gated_rms_norm_backward",
     "gated_rms_norm_forward",
+    "group_norm",
+    "group_norm_backward",
+    "group_norm_forward",
     "layer_norm",
     "layer_norm_backward",
     "layer_norm_forward",

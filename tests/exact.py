@@ -134,3 +134,44 @@ def exact_results(
             shared = tuple(each for each, n in enumerate(given[name].shape) if n == 1)
             found[f"d{name}"] = terms.sum(shared).reshape(arrays[name].shape)
     return found
+
+
+def exact_group_norm(arrays, groups, channel_axis=1, eps=1e-6, post_activation=None, **_):
+    """Every result by name, and under "sizes" the size of the terms that each sums. It takes one group at a time."""
+    given = {name: a.astype(np.float64) for name, a in arrays.items() if a is not None}
+    x, dy = (np.moveaxis(given[name], channel_axis, 1) for name in ("x", "dy"))
+    samples, channels = x.shape[:2]
+    weight, bias = given.get("weight", np.ones(channels)), given.get("bias", np.zeros(channels))
+    shapes = dict.fromkeys(("y", "dx"), x.shape) | dict.fromkeys(("mean", "rstd"), (samples, groups))
+    shapes |= dict.fromkeys(("dweight", "dbias"), channels)
+    found, sizes = ({name: np.zeros(shape) for name, shape in shapes.items()} for _ in range(2))
+    for sample, group in np.ndindex(samples, groups):
+        own = slice(group * channels // groups, (group + 1) * channels // groups)
+        values, w, b = x[sample, own].reshape(channels // groups, -1), weight[own, None], bias[own, None]
+        from_first = values - values[0, 0]
+        centred = from_first - from_first.mean()
+        rstd = 1 / np.sqrt((centred**2).mean() + eps)
+        xhat, incoming = centred * rstd, dy[sample, own].reshape(values.shape)
+        y = norm = xhat * w + b
+        dnorm = incoming
+        if post_activation:
+            y, dnorm = norm * logistic(norm), incoming * logistic(norm) * (1 + norm * logistic(-norm))
+        dx = rstd * (dnorm * w - (dnorm * w).mean() - xhat * (dnorm * w * xhat).mean())
+        found["mean"][sample, group], found["rstd"][sample, group] = values[0, 0] + from_first.mean(), rstd
+        found["dweight"][own] += (dnorm * xhat).sum(1)
+        found["dbias"][own] += dnorm.sum(1)
+        # Backward uses the mean as it was stored, so its xhat is off by that rounding.
+        spread, norms_size = 1 + np.abs(xhat), (1 + np.abs(xhat)) * np.abs(w) + np.abs(b)
+        doubt = (1 + np.abs(values.mean()) * rstd / 8) * (1 + norms_size * bool(post_activation))
+        term = np.abs(incoming) * doubt
+        sizes["mean"][sample, group], sizes["rstd"][sample, group] = np.abs(centred).mean(), rstd
+        sizes["dweight"][own] += (term * spread).sum(1)
+        sizes["dbias"][own] += term.sum(1)
+        dx_size = rstd * (term * np.abs(w) + spread * (term * np.abs(w) * spread).mean())
+        for name, result, size in (("y", y, norms_size), ("dx", dx, dx_size)):
+            found[name][sample, own], sizes[name][sample, own] = (
+                each.reshape(x[sample, own].shape) for each in (result, size)
+            )
+    for results in (found, sizes):
+        results |= {name: np.moveaxis(results[name], 1, channel_axis) for name in ("y", "dx")}
+    return found | {"sizes": sizes}

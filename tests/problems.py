@@ -20,6 +20,8 @@ def problem(
     """`neighbours` has more operands' shapes, or their specs, by name; a weight of None takes that away."""
     axes = tuple(each % len(shape) for each in (axis if isinstance(axis, tuple) else [axis]))
     x, statistic = dense(shape, dtype), dense([n for i, n in enumerate(shape) if i not in axes], accumulator(dtype))
+    if "groups" in options:
+        statistic = dense((shape[0], options["groups"]), statistic.dtype)
     given = {"x": x, "weight": dense(weight_shape or [shape[each] for each in axes], dtype)}
     given |= {"dy": x, "rstd": statistic} if backward else {}
     results = ["dx"] if backward else ["y", "rstd"]

@@ -17,6 +17,7 @@ CASES = [
     Case((5, 4099), "gate_after", "float16", options={"rounding": "before_weight", "weight_offset": 1.0}, layouts=ODD),
     Case((40, 65536)),
     Case((2, 600_004), "layer", "float32"),
+    Case((2, 600_004), "layer", "float32", magnitude=1e25),
     Case((2, 72, 45), axis=(1,)),
     Case((3, 37, 5, 8), dtype="float64", axis=(0, 2)),
     Case((700, 3, 64), bias="same", parameter_shape=(3, 64)),
@@ -30,11 +31,13 @@ CASES = [
 
 
 def run_norms(limits):
-    from . import test_fp8, test_neighbours
+    from . import test_fp8, test_group_norm, test_neighbours
 
     with Backend(f"gpu-{limits}") as backend:
         for case in (*CASES, *test_neighbours.CASES.values()):
             check(backend, case)
+        for case in test_group_norm.CASES.values() if not limits else ():  # it has one path on every GPU
+            test_group_norm.check(backend, case)
         test_neighbours.test_q_and_k_of_a_packed_tensor_in_place(backend, (3, 300, 96), (-2, -1))
         test_fp8.test_a_layer_norm_with_scales_that_are_powers_of_two_and_y_beside_it(backend, "e4m3", None)
         for options in ({}, {"block_size": 128}, {"scale": np.float32([0.004])}):

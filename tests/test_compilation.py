@@ -26,7 +26,8 @@ GPUS = {
 
 
 @pytest.mark.parametrize("arch", GPUS)
-def test_every_kernel_compiles(arch, recorder):
+@pytest.mark.parametrize("share", ["its own quarter", pytest.param("the rest", marks=pytest.mark.thorough)])
+def test_every_kernel_compiles(arch, share, recorder):
     if arch == 120 and VERSION < (12, 8):
         pytest.skip("sm_120 needs NVRTC 12.8")
     recorder.limits, hidden = GPUS[arch], torch.ones(16, 32, dtype=torch.bfloat16)
@@ -44,6 +45,8 @@ def test_every_kernel_compiles(arch, recorder):
         problem((8, 4096), True, "gate_before"),
         problem((64, 1 << 20), False, "layer"),
         problem((1 << 22, 2), axis=0),
+        problem((2, 64, 999), False, "layer", axis=1, groups=4),
+        problem((2, 999, 64), True, "layer", groups=4, post_activation="silu"),
         problem((4096, 4, 150), True, "layer", weight_shape=(4096, 1, 150)),
         problem((64, 1 << 20), True, "add", "float32"),
         problem(**rotation((64, 16, 72), "float16", dtype="float16", stepwise=True)),
@@ -52,7 +55,9 @@ def test_every_kernel_compiles(arch, recorder):
         recorder.compiled.update(launch.variant for launch in plan(each, GPUS[arch]).launches)
     variants = recorder.compiled
     assert {variant.kernel for variant in variants} == {path.stem for path in KERNELS.glob("*/*.cu")}
-    for variant in variants:
+    for number, variant in enumerate(sorted(variants, key=repr)):
+        if (number % len(GPUS) == list(GPUS).index(arch)) == (share == "the rest"):
+            continue
         compiled = compile_variant(variant, arch)
         assert compiled.registers > 0 and compiled.shared_bytes <= 48 << 10
         assert "ld.global.nc" not in compiled.ptx, "it could be hoisted above the wait for the previous kernel"

@@ -248,3 +248,22 @@ def test_fresh_processes(tmp_path):
         errors = process.communicate()[1]
         assert process.returncode == 0, errors
     assert list(tmp_path.iterdir())
+
+
+@huge
+@pytest.mark.parametrize("channel_axis", [1, 2])
+def test_a_group_norm_of_more_than_two_to_the_31_elements(channel_axis):
+    """Its values repeat along the positions, so one period has the same statistics."""
+    period, repeats = 4096, (1 << 31) // (32 * 4096) + 1
+    small = [randn(1, 32, period).movedim(1, channel_axis).contiguous() for _ in range(2)]
+    along, weight = 3 - channel_axis, randn(32)
+
+    def results(x, dy):
+        options = {"channel_axis": channel_axis, "post_activation": "silu"}
+        y, *statistics = cupy_rmsnorm.group_norm_forward(x, 4, weight, **options)
+        dx, dweight, _ = cupy_rmsnorm.group_norm_backward(dy, x, 4, *statistics, weight, **options)
+        ends = [each.narrow(along, x.size(along) - period, period).float() for each in (y, dx)]
+        return *ends, dweight.float() / x.size(along)
+
+    large = [each.repeat([repeats if axis == along else 1 for axis in range(3)]) for each in small]
+    torch.testing.assert_close(results(*large), results(*small), rtol=0.01, atol=1e-4)

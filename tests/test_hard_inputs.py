@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import cupy_rmsnorm
+from cupy_rmsnorm._plan.planner import plan
 from cupy_rmsnorm.testing import assert_close
 
-from .backends import Backend
+from .backends import H100, Backend
 from .oracle import BF16, OPERATIONS, Case, check, compute, same_bits
+from .problems import problem
 
 A = np.array([[1, 2, 3, 4]], np.float32)
 Y = [0.3651, 0.7303, 1.0954, 1.4606]
@@ -168,3 +170,20 @@ def test_the_emulator_gives_the_same_bits_in_any_order_of_threads(operation, col
         with Backend("emulator", seed=seed) as emulator:
             runs.append(compute(emulator, case))
     assert all(same_bits(run[name], runs[0][name]) for run in runs for name in run)
+
+
+def test_a_very_wide_layer_norm_reads_x_once_for_its_statistics_unless_a_row_is_hard(kernel_device):
+    """The rows are ordinary, far from zero, far from their own first columns, huge and tiny."""
+    case = Case((5, 2**19 + 4), "layer", "float32", weight=None, options={"eps": 0.0})
+    case.magnitude = np.array([[1], [1], [1], [1e25], [1e-25]])
+    arrays = case.arrays()
+    arrays["x"][1] += 1e5
+    arrays["x"][2, :256] += 1e3
+    with Backend("gpu" if kernel_device == "cuda" else "emulator") as backend:
+        found = check(backend, case, arrays)
+    far = arrays["x"][1].astype(np.float64)
+    np.testing.assert_allclose(found["y"][1], (far - far.mean()) / far.std(), atol=1e-5)
+    whole_rows = [
+        each.variant for each in plan(problem(case.shape, False, "layer"), H100).launches if each.blocks > 5 * 64
+    ]
+    assert [each.kernel for each in whole_rows] == ["rms", "staged_forward"]

@@ -50,6 +50,13 @@ def rotated(y):
 
 
 COS, SIN = np.random.default_rng(1).standard_normal((2, 3, 6), np.float32)
+
+
+def grouped(x):
+    split = x.reshape(*x.shape[:2], 2, -1)
+    return rms(split - split.mean((1, 3), keepdims=True), (1, 3)).reshape(x.shape)
+
+
 # Of x, another array of its shape, a weight and a scale for each sample: ours, and written out.
 CASES = {
     "plain": (lambda x, o, w, s: ours.rms_norm(x, w), lambda x, o, w, s: rms(x) * w),
@@ -70,6 +77,10 @@ CASES = {
     "modulated": (
         lambda x, o, w, s: ours.add_modulated_norm(x, o, s, w, x_scale=2 * s, centered=True),
         lambda x, o, w, s: (layer(o + 2 * s * x) * (1 + s) + w, o + 2 * s * x),
+    ),
+    "groups": (
+        lambda x, o, w, s: ours.group_norm(x, 2, w, 2 * w, channel_axis=-1, post_activation="silu"),
+        lambda x, o, w, s: jax.nn.silu(grouped(x) * w + 2 * w),
     ),
     "first axis": (lambda x, o, w, s: ours.rms_norm(x, s, axis=0), lambda x, o, w, s: rms(x, 0) * s),
 }

@@ -39,7 +39,7 @@ class Family:
         problem = self.example
         ends = itertools.accumulate((2 * len(spec.shape) for _, spec in problem.operands), initial=0)
         starts = {name: start for (name, _), start in zip(problem.operands, ends, strict=False)}
-        fixed = problem.axes + (problem.group_axes if problem.backward else ())
+        fixed = problem.whole_axes + (problem.group_axes if problem.backward else ())
         # Sizes of 1 stay as they are: the strides of such axes mean nothing, so they fold differently.
         self._free = {
             axis: Size.at(starts["x"] + axis, size)

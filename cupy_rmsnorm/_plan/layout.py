@@ -71,11 +71,11 @@ def fold(problem: Problem) -> Layout:
     row_axes.sort(key=lambda axis: -abs(example(strides["x"][axis])))
 
     walked = [steps for name, steps in strides.items() if not is_column_sum(name)]
-    row_runs = _merge(shape, row_axes, walked) + _merge(shape, group_axes, walked)
+    row_runs = merged_axes(shape, row_axes, walked) + merged_axes(shape, group_axes, walked)
     # Columns keep their logical order, which fixes the order of a row's sum.
     # A head that rotates stays an axis of its own.
     apart = len(problem.axes) - 1 if "cos" in problem else len(problem.axes)
-    col_runs = _merge(shape, problem.axes[:apart], walked) + _merge(shape, problem.axes[apart:], walked)
+    col_runs = merged_axes(shape, problem.axes[:apart], walked) + merged_axes(shape, problem.axes[apart:], walked)
 
     def place(name: str, dtype: str) -> Placement:
         row, col = (
@@ -95,7 +95,7 @@ def fold(problem: Problem) -> Layout:
     )
 
 
-def _merge(shape: Sequence[Any], axes: Sequence[int], operands: Sequence[Sequence[Any]]) -> list[tuple[Any, int]]:
+def merged_axes(shape: Sequence[Any], axes: Sequence[int], operands: Sequence[Sequence[Any]]) -> list[tuple[Any, int]]:
     """Runs of axes that every operand steps through evenly: each run's size and innermost axis."""
     runs: list[tuple[Any, int]] = []
     for axis in axes:

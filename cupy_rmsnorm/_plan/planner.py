@@ -8,9 +8,11 @@ from typing import NamedTuple
 from .._spec.dtypes import ITEMSIZE
 from .._spec.operands import OPERANDS, Role, is_column_sum
 from .._spec.problem import Problem
+from .addresses import Addresses
 from .copies import copy_step, dense_placement, densest_axis, only_transposes
 from .finish import Partials, finishing_steps
-from .layout import Placement, RowCount, fold
+from .groups import GroupPlanner, as_rows, has_positions
+from .layout import Placement, RowCount, RowMultiple, fold
 from .passes import passes
 from .rotation import RotaryLayout
 from .sizes import Integer, ceil_div, derived, example
@@ -24,6 +26,10 @@ from .variant import Launch, Slot, Step, launch_of
 # Indices have 32 bits below this. The margin is for the rows past the end that a walker looks ahead to.
 _NARROW_INDEX = 2**30
 _MORE_THAN_A_GPU_HOLDS = 2**38  # bytes of x
+# A wider LayerNorm takes its statistics in one read, about the mean of its first columns. A narrower one could be
+# fused in another batch or on another GPU, and so must have the bits of the fused path's two sums.
+_WIDEST_FUSED, _ESTIMATED_FROM = 2**19, 256
+_REFINING_BLOCKS = 64  # for each deal of rows. Most find nothing to do
 Slots = Mapping[str, Slot]
 
 
@@ -40,10 +46,11 @@ class Plan(NamedTuple):
 
 def plan(problem: Problem, gpu: GpuLimits, misaligned: Collection[str] = (), rows: int | None = None) -> Plan:
     """The plan that suits `rows` rows in each group (default: as many as the problem has)."""
-    layout, addresses, steps = fold(problem), _Addresses(problem), []
+    layout, addresses, steps = fold(problem), Addresses(problem), []
     count = RowCount(example(layout.rows) if rows is None else rows)
-    for part, part_count in passes(problem, count):
-        planner = _Planner(part, gpu, misaligned, part_count, addresses)
+    for part, part_count in _parts(problem, count):
+        kind = GroupPlanner if part.options.groups else _Planner
+        planner = kind(part, gpu, misaligned, part_count, addresses)
         if problem.backward:
             planner.backward()
         else:
@@ -52,6 +59,14 @@ def plan(problem: Problem, gpu: GpuLimits, misaligned: Collection[str] = (), row
     is_narrow = layout.cols < _NARROW_INDEX and count.at_most((_NARROW_INDEX - 1) // max(layout.groups, 1))
     launches = tuple(launch_of(*each, gpu, len(addresses), "u32" if is_narrow else "u64") for each in steps)
     return Plan(launches, tuple(addresses.scratch_offsets), addresses.workspace_bytes, count.least, count.most)
+
+
+def _parts(problem: Problem, count: RowCount) -> list[tuple[Problem, RowCount]]:
+    groups = problem.options.groups
+    if groups and not has_positions(problem):
+        rows = as_rows(problem)
+        return [(rows, count if problem.backward and rows.group_axes else RowMultiple(count, groups))]
+    return passes(problem, count)
 
 
 def every_plan(problem: Problem, gpu: GpuLimits, misaligned: Collection[str] = ()) -> Iterator[Plan]:
@@ -63,26 +78,9 @@ def every_plan(problem: Problem, gpu: GpuLimits, misaligned: Collection[str] = (
         rows = found.most_rows + 1
 
 
-class _Addresses:
-    """Numbers the operands, and after them the scratch arrays, which it lays out in one workspace."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.operands = {name: number for number, (name, _) in enumerate(problem.operands)}
-        self.scratch_offsets: list[Integer] = []
-        self.workspace_bytes: Integer = 0
-
-    def __len__(self) -> int:
-        return len(self.operands) + len(self.scratch_offsets)
-
-    def add_scratch(self, size: Integer) -> int:
-        self.scratch_offsets.append(self.workspace_bytes)
-        self.workspace_bytes += ceil_div(size, 256) * 256
-        return len(self) - 1
-
-
 class _Planner:
     def __init__(
-        self, problem: Problem, gpu: GpuLimits, misaligned: Collection[str], rows: RowCount, addresses: _Addresses
+        self, problem: Problem, gpu: GpuLimits, misaligned: Collection[str], rows: RowCount, addresses: Addresses
     ) -> None:
         self.problem, self.layout, self.misaligned = problem, fold(problem), misaligned
         self.rows, self.addresses = rows, addresses
@@ -145,14 +143,15 @@ class _Planner:
         layout = self.layout
         if self.only_transposes:
             return self.steps.append(copy_step(layout, self.rows, self.slots["x"], self.slots["y"]))
-        if layout.cols and (tile := forward_tile(self.work)):
+        is_centered = self.problem.options.centered
+        reads_once = is_centered and layout.cols > _WIDEST_FUSED
+        if layout.cols and not reads_once and (tile := forward_tile(self.work)):
             return self.step("fused_forward", tile, self.slots, ceil_div(layout.rows, tile.rows))
 
         tile = staged_tile(self.work)
         spans, deals = ceil_div(layout.cols, tile.span), ceil_div(layout.rows, tile.rows)
         sums = {"span_sums": self.row_scratch(3 * spans)}
         known = {name: slot for name, slot in self.slots.items() if name not in self.problem.results}
-        is_centered = self.problem.options.centered
         names = ("rstd", "mean") if is_centered else ("rstd",)
         statistics = {name: self.slots.get(name) or self.row_scratch(1) for name in names}
         if is_centered:
@@ -161,8 +160,13 @@ class _Planner:
         if self.work.may_overwrite_partners(tile, holds_row=False):  # so the first pass keeps a copy of x
             placement = dense_placement(layout, self.problem["x"].dtype)
             copy["total"] = self.scratch(placement, layout.rows * layout.cols, layout.access(placement, tile.elements))
-        for stage in ("mean", "rstd", "refined_mean", "refined_rstd") if is_centered else ("rstd",):
-            self.step("rms", tile, known | copy | sums | (statistics if stage != "mean" else {}), deals, spans, stage)
+        if is_centered:
+            self.find_mean(tile, known | copy | sums, sums | statistics, _ESTIMATED_FROM if reads_once else layout.cols)
+        first = "moments" if reads_once else "rstd"
+        for stage in (first, "refined_mean", "refined_rstd") if is_centered else (first,):
+            self.step("rms", tile, known | copy | sums | statistics, deals, spans, stage)
+            if stage != first:
+                self.steps[-1] = self.steps[-1]._replace(blocks=deals * min(spans, _REFINING_BLOCKS))
             self.total_rows(sums | statistics, spans, stage)
         known |= statistics | ({"x": copy["total"]} if copy else {})
         largest = {name: self.slots[name] for name in ("scale_out", "amax") if name in self.slots}
@@ -171,6 +175,14 @@ class _Planner:
             self.total_rows(sums | largest, spans, "scale")
             known["scale"] = largest.get("scale_out") or known["scale"]
         self.step("staged_forward", tile, self.slots | known, deals, spans)
+
+    def find_mean(self, tile: Tile, read: Slots, written: Slots, cols: int) -> None:
+        """Of each row's first `cols` columns."""
+        whole, spans = self.layout, ceil_div(cols, tile.span)
+        self.layout = dataclasses.replace(whole, cols=cols)
+        self.step("rms", tile, read, ceil_div(whole.rows, tile.rows), spans, "mean")
+        self.total_rows(written, spans, "mean")
+        self.layout = whole
 
     def backward(self) -> None:
         layout, problem = self.layout, self.problem

@@ -40,6 +40,7 @@ class Step(NamedTuple):
     early_blocks: int = 0
     first_axis_bits: int = 0  # of tiled_copy
     pads_target: bool = False
+    is_channels_last: bool = False  # of GroupNorm's kernels
 
 
 class Launch(NamedTuple):
@@ -140,6 +141,8 @@ def _constants(step: Step, problem: Problem, tile: Tile, slots: int) -> dict[str
         "kLooksAhead": tile.looks_ahead,
         "kFirstAxisBits": step.first_axis_bits,
         "kPadsTarget": step.pads_target,
+        "kChannelsLast": step.is_channels_last,
+        "kChannelsOfGroup": problem["x"].shape[problem.axes[0]] // options.groups if options.groups else 0,
         "kEarlyBlocks": step.early_blocks,
         "kGradients": sum(name.endswith("_partials") for name in step.slots),
         "kBatch": step.tiles.get("ColumnTile", tile).batch,

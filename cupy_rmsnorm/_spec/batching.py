@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from .formula import Values
 from .operands import ARGUMENTS, OPERANDS, Role
 from .options import Options
 from .problem import axes_along_x
@@ -31,3 +32,24 @@ def batched_call(
             own = axes_along_x(name, ranks[name], reduced, rank)
             indices[name] = tuple(slice(None) if axis in (0, *own) else None for axis in range(rank))
     return options, indices
+
+
+class JoinedChannels:
+    """GroupNorm under vmap: the batch joins the channels, and so brings groups and parameters of its own."""
+
+    def __init__(self, options: Options, rank: int, size: int) -> None:
+        """`rank` is x's without the batch."""
+        self._channel, self._size = (options.axis or ())[0] % rank, size
+        self.options = options._replace(groups=(options.groups or 1) * size)
+
+    def axis_of(self, name: str) -> int:
+        """Where an operand needs the batch, and a result has it."""
+        return {Role.PARAMETER: 0, Role.STATISTIC: 1}.get(OPERANDS[name].role, self._channel)
+
+    def merged(self, name: str, array: Values) -> Values:
+        axis, shape = self.axis_of(name), array.shape
+        return array.reshape((*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
+
+    def split(self, name: str, array: Values) -> Values:
+        axis, shape = self.axis_of(name), array.shape
+        return array.reshape((*shape[:axis], self._size, shape[axis] // self._size, *shape[axis + 1 :]))

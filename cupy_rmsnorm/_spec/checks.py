@@ -50,9 +50,11 @@ class Checker:
     def __init__(self, options: Options, given: Mapping[str, Spec], labels: Mapping[str, str]) -> None:
         self.options, self.given, self.labels = options, given, labels
         self.shape = given["x"].shape
-        self.axes = self._reduced_axes()
+        self.axes = self._channel_axis(options.groups) if options.groups else self._reduced_axes()
         self.group_axes: tuple[int, ...] = ()
         self.row_shape = tuple(size for axis, size in enumerate(self.shape) if axis not in self.axes)
+        if options.groups:
+            self.row_shape = self.shape[0], options.groups
         self.cols = math.prod(self.shape[axis] for axis in self.axes)
         if isinstance(self.cols, int) and self.cols > MAX_COLS:
             raise ValueError(f"{self.label('x')} has rows of {self.cols} elements; the limit is {MAX_COLS}")
@@ -74,11 +76,26 @@ class Checker:
             raise ValueError(f"axis is {shown}, which names an axis twice")
         return axes
 
+    def _channel_axis(self, groups: int) -> tuple[int]:
+        rank, axis, x = len(self.shape), (self.options.axis or (1,))[0], f"{self.label('x')} of shape {self.shape}"
+        if not 2 <= rank <= MAX_RANK:
+            raise ValueError(f"{x} must have from 2 to {MAX_RANK} axes: samples, channels and any others")
+        if not -rank < axis < rank or axis == 0:
+            raise ValueError(f"channel_axis is {axis}; it must be an axis of {x}, but not the first, which is samples")
+        if self.shape[axis] % groups or self.shape[axis] == 0:
+            raise ValueError(
+                f"{self.label('groups')} is {groups}; it must divide the {self.shape[axis]} channels of {x}"
+            )
+        return (axis % rank,)
+
     def _need_shape(self, name: str, shape: tuple[int, ...], hint: str = "") -> None:
         if self.given[name].shape != shape:
+            how = (
+                f"with channels on axis {self.axes[0]}" if self.options.groups else f"normalised over axes {self.axes}"
+            )
             raise ValueError(
                 f"{self.label(name)} has shape {self.given[name].shape}; {self.label('x')} of shape {self.shape}, "
-                f"normalised over axes {self.axes}, needs {shape}{hint}"
+                f"{how}, needs {shape}{hint}"
             )
 
     def need_dtype(self, name: str, allowed: Sequence[str], hint: str = "") -> None:
@@ -109,8 +126,20 @@ class Checker:
             self.refuse_memory_efficient(exclusive[0])
         if self.options.centered and (self.options.skips_norm or self.options.sums_squares):
             raise ValueError("centered is True; it cannot go with skips_norm or sums_squares")
+        if self.options.groups:
+            self._check_group_norm()
         for step in STEPS:
             step.check(self)
+
+    def _check_group_norm(self) -> None:
+        """Its kernels have a weight, a bias and an activation, and no other step."""
+        options = self.options
+        brought = [name for step in STEPS if (name := step.brought_by(options, self.given))]
+        brought += [name for name in ("weight_offset", "memory_efficient", "skips_norm") if getattr(options, name)]
+        for name in set(brought) - {"post_activation"}:
+            self.refuse_together("groups", name)
+        if options.rounding != "once" or not options.centered:
+            raise ValueError("groups is given; a GroupNorm is centered, and rounds once")
 
     def check_input(self, name: str, spec: Spec) -> None:
         role = OPERANDS[name].role
@@ -130,6 +159,8 @@ class Checker:
 
     def _check_parameter(self, name: str, spec: Spec) -> None:
         reduced = tuple(self.shape[axis] for axis in self.axes)
+        if self.options.groups:
+            return self._need_shape(name, reduced)
         hint = ", or a higher rank that broadcasts against it and is whole along those axes"
         if not len(self.axes) < len(spec.shape) <= len(self.shape):
             return self._need_shape(name, reduced, hint)

@@ -20,7 +20,9 @@ Floats = NDArray[np.float64]
 def evaluate(problem: Problem, inputs: Mapping[str, NDArray[np.generic]]) -> dict[str, Floats]:
     operands = {name: np.asarray(array, np.float64) for name, array in inputs.items()}
     for name, values in operands.items():
-        if OPERANDS[name].role in (Role.PARAMETER, Role.STATISTIC):
+        if OPERANDS[name].role is Role.PARAMETER or (
+            OPERANDS[name].role is Role.STATISTIC and not problem.options.groups
+        ):
             operands[name] = values.reshape(problem.along_x(name).shape)
     formula = _Float64(problem.options, operands, {name: problem[name].dtype for name in inputs}, problem.axes)
     with np.errstate(all="ignore"):
@@ -31,8 +33,8 @@ def evaluate(problem: Problem, inputs: Mapping[str, NDArray[np.generic]]) -> dic
 def _gradients(problem: Problem, formula: "_Float64") -> dict[str, Floats]:
     given = formula.operands
     if "dy" in given:
-        xhat = (formula.values() - given.get("mean", 0.0)) * given["rstd"]
-        terms = formula.backward(problem.results, xhat, given["rstd"])
+        rstd, mean = (formula.for_each_channel(given.get(name, np.zeros(()))) for name in ("rstd", "mean"))
+        terms = formula.backward(problem.results, (formula.values() - mean) * rstd, rstd)
     else:  # only the total was used
         terms = dict.fromkeys(problem.results, np.zeros(given["x"].shape))
         terms |= formula.through_values(through_total(problem.results), given["dtotal"])
@@ -54,12 +56,15 @@ class _Float64(Formula[Floats]):  # type: ignore[type-var]
     def stored(self, values: Floats, dtype: str) -> Floats:
         return self.rounded_to(values, dtype)
 
-    def mean(self, values: Floats) -> Floats:
-        total: Floats = np.sum(values, axis=self.axes, keepdims=True)
-        return total / np.float64(math.prod(values.shape[axis] for axis in self.axes))
+    def mean_along(self, values: Floats, axes: tuple[int, ...]) -> Floats:
+        total: Floats = np.sum(values, axis=axes, keepdims=True)
+        return total / np.float64(math.prod(values.shape[axis] for axis in axes))
 
-    def unit(self, values: Floats) -> Floats:
-        largest = np.max(np.abs(values), axis=self.axes, keepdims=True, initial=self.eps**0.5)
+    def repeated(self, values: Floats, count: int, axis: int) -> Floats:
+        return np.repeat(values, count, axis)
+
+    def unit_along(self, values: Floats, axes: tuple[int, ...]) -> Floats:
+        largest = np.max(np.abs(values), axis=axes, keepdims=True, initial=self.eps**0.5)
         unit: Floats = np.ldexp(0.5, np.frexp(np.where(np.isfinite(largest), largest, 1))[1])
         return unit
 

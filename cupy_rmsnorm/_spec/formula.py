@@ -72,12 +72,16 @@ class Formula(abc.ABC, Generic[Values]):
         """They keep their own dtype, and as in the kernels a gradient passes through unrounded."""
 
     @abc.abstractmethod
-    def mean(self, values: Values) -> Values:
-        """Of each row, with the axes kept."""
+    def mean_along(self, values: Values, axes: tuple[int, ...]) -> Values:
+        """With the axes kept."""
 
     @abc.abstractmethod
-    def unit(self, values: Values) -> Values | None:
+    def unit_along(self, values: Values, axes: tuple[int, ...]) -> Values | None:
         """A power of two near each row's largest magnitude, or near the root of eps. None if no row needs one."""
+
+    @abc.abstractmethod
+    def repeated(self, values: Values, count: int, axis: int) -> Values:
+        """Each element along the axis, that many times in a row."""
 
     @abc.abstractmethod
     def inverse_root(self, mean_square: Values, unit: Values | None) -> Values:
@@ -127,6 +131,35 @@ class Formula(abc.ABC, Generic[Values]):
     def divided(self, values: Values, scale: Values) -> Values:
         """By a scale that may be zero, where a zero stays one."""
         return self.where(self.is_zero(values), values, values / scale)
+
+    # ---- Rows. A GroupNorm's are its groups, whose statistics are repeated for each channel so that they broadcast.
+
+    def mean(self, values: Values) -> Values:
+        return self.for_each_channel(self.mean_along(*self._in_rows(values)))
+
+    def unit(self, values: Values) -> Values | None:
+        unit = self.unit_along(*self._in_rows(values))
+        return None if unit is None else self.for_each_channel(unit)
+
+    def _in_rows(self, values: Values) -> tuple[Values, tuple[int, ...]]:
+        """With the axes that a row lies along."""
+        if not (groups := self.options.groups):
+            return values, self.axes
+        shape, channel = values.shape, self.axes[0] % len(values.shape)
+        split = values.reshape((*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :]))
+        return split, tuple(axis for axis in range(1, len(shape) + 1) if axis != channel)
+
+    def for_each_channel(self, statistic: Values) -> Values:
+        """From one value for each group of each sample, or for each channel already."""
+        if not self.options.groups:
+            return statistic
+        x, given = self.operands["x"].shape, math.prod(statistic.shape[1:])
+        channel = self.axes[0] % len(x)
+        shape = (x[0], *(given if axis == channel else 1 for axis in range(1, len(x))))
+        return self.repeated(statistic.reshape(shape), x[channel] // given, channel)
+
+    def _for_each_group(self, statistic: Values, groups: int) -> Values:
+        return statistic.reshape((statistic.shape[0], groups, math.prod(statistic.shape[1:]) // groups))[:, :, 0]
 
     # ---- Forward.
 
@@ -187,8 +220,10 @@ class Formula(abc.ABC, Generic[Values]):
         return y
 
     def forward(self) -> dict[str, Values]:
-        """Every result, not yet rounded to its own dtype. The statistics keep the reduced axes."""
+        """Every result, not yet rounded to its own dtype. A row's statistics keep the reduced axes."""
         xhat, found = self.normalised(self.values())
+        if groups := self.options.groups:
+            found = {name: self._for_each_group(each, groups) for name, each in found.items()}
         found["y"] = y = self.y_from(xhat)
         for step in self.steps:
             found |= step.results(self, y)

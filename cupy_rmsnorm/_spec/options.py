@@ -45,6 +45,9 @@ class Options(NamedTuple):
     skips_norm: bool = False  # rstd is 1, for a step that has no norm next to it
     rotate_first: bool = False
     sums_squares: bool = False  # in place of taking their mean, which is L2 normalisation
+    groups: int | None = (
+        None  # of GroupNorm. `axis` is then the channels, and each group takes in all axes but the first
+    )
     wide_dtype: str | None = None  # the steps round as they would for a y of this dtype, which is narrowed last
     # The order of a result's axes in memory, outermost first. None: as x's, or going backward as the saved input's.
     y_order: tuple[int, ...] | None = None
@@ -58,6 +61,11 @@ class Options(NamedTuple):
     @property
     def fp8_dtype(self) -> str | None:
         return self.fp8 and FP8[self.fp8]
+
+    @property
+    def bare(self) -> "Options":
+        """Those that say how xhat follows from what is normalised."""
+        return Options(**{name: getattr(self, name) for name in ("axis", "eps", "centered", "sums_squares", "groups")})
 
     def order_of(self, result: str, rank: int) -> tuple[int, ...] | None:
         """The one that is asked for. It does not apply once vmap has added an axis."""
@@ -134,6 +142,14 @@ def _rotary_dim(name: str, value: object) -> int | None:
     return int(value)
 
 
+def _count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; it must be an int")
+    if int(value) < 1:
+        raise ValueError(f"{name} is {value!r}; it must be positive")
+    return int(value)
+
+
 def _float_dtype(name: str, value: object) -> str | None:
     if value is None:
         return None
@@ -155,6 +171,7 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "activation": functools.partial(one_of, allowed=get_args(Activation)),
     "post_activation": functools.partial(one_of, allowed=(None, *get_args(PostActivation))),
     "rotary_dim": _rotary_dim,
+    "groups": _count,
     "fp8": functools.partial(one_of, allowed=get_args(Fp8Format)),
     "block_size": functools.partial(one_of, allowed=(None, 64, 128)),
     **dict.fromkeys(DTYPE_OPTIONS, _float_dtype),

@@ -16,7 +16,7 @@ from .strides import Spec, is_one
 @dataclasses.dataclass(frozen=True)
 class Problem:
     options: Options
-    axes: tuple[int, ...]  # reduced, ascending
+    axes: tuple[int, ...]  # reduced, ascending. Of a GroupNorm, only the channels'
     group_axes: tuple[int, ...]  # the other axes that a parameter varies along
     operands: tuple[tuple[str, Spec], ...]  # the caller's arrays, then the results to allocate
     given: int  # how many are the caller's
@@ -76,15 +76,22 @@ class Problem:
         each = [step.costs_in(self._specs) for step in steps_in(self.options, self._specs)]
         return Costs(*map(max, zip(Costs(), *each, strict=True)))
 
+    @property
+    def whole_axes(self) -> tuple[int, ...]:
+        """Those that a statistic is taken over, so that one device must have all of them."""
+        return tuple(range(1, len(self["x"].shape))) if self.options.groups else self.axes
+
     def axes_of(self, name: str) -> Sequence[int | None]:
         """For each of an operand's axes, x's that it lies along."""
+        if self.options.groups and OPERANDS[name].role is Role.STATISTIC:
+            return 0, None
         return axes_along_x(name, len(self[name].shape), self.axes, len(self["x"].shape))
 
     def row_axes_of(self, name: str) -> list[int | None]:
         """The same, with None for one that is reduced or broadcast. The others may be sharded."""
         may_broadcast = OPERANDS[name].role in (Role.PARAMETER, Role.TABLE)
         pairs = zip(self.axes_of(name), self[name].shape, strict=True)
-        return [None if axis in self.axes or (may_broadcast and size == 1) else axis for axis, size in pairs]
+        return [None if axis in self.whole_axes or (may_broadcast and size == 1) else axis for axis, size in pairs]
 
     def varying_axes(self, name: str) -> tuple[int, ...]:
         """Those that are not reduced, along which a parameter or its gradient varies."""

@@ -13,6 +13,7 @@ __all__ = [
     "add_modulated_norm",
     "add_rms_norm",
     "gated_rms_norm",
+    "group_norm",
     "layer_norm",
     "modulated_norm",
     "rms_norm",
@@ -41,6 +42,7 @@ def _adapted(of_arrays: Any) -> Callable[..., Any]:
 add_layer_norm = _adapted(_api.add_layer_norm)
 add_rms_norm = _adapted(_api.add_rms_norm)
 gated_rms_norm = _adapted(_api.gated_rms_norm)
+group_norm = _adapted(_api.group_norm)
 layer_norm = _adapted(_api.layer_norm)
 rms_norm = _adapted(_api.rms_norm)
 rms_norm_fp8 = _adapted(_api.rms_norm_fp8)

@@ -37,7 +37,9 @@ class JaxFormula(Formula[Array]):  # type: ignore[type-var]
 
     def aligned(self, name: str, array: Array, dtype: str | None = None) -> Array:
         """What `operand` does, for an operand's tangent too."""
-        if name in self.problem and OPERANDS[name].role in (Role.PARAMETER, Role.STATISTIC):
+        if self.options.groups and OPERANDS[name].role is Role.STATISTIC:
+            array = self.for_each_channel(array)
+        elif name in self.problem and OPERANDS[name].role in (Role.PARAMETER, Role.STATISTIC):
             array = array.reshape(self.problem.along_x(name).shape)
         return array.astype(dtype or self.accumulator)
 
@@ -59,11 +61,14 @@ class JaxFormula(Formula[Array]):  # type: ignore[type-var]
     def stored(self, values: Array, dtype: str) -> Array:
         return _rounded(values, dtype)
 
-    def mean(self, values: Array) -> Array:
-        return jnp.mean(values, self.axes, keepdims=True)
+    def mean_along(self, values: Array, axes: tuple[int, ...]) -> Array:
+        return jnp.mean(values, axes, keepdims=True)
 
-    def unit(self, values: Array) -> Array:
-        largest = lax.stop_gradient(jnp.max(jnp.abs(values), self.axes, keepdims=True, initial=self.eps**0.5))
+    def repeated(self, values: Array, count: int, axis: int) -> Array:
+        return jnp.repeat(values, count, axis)
+
+    def unit_along(self, values: Array, axes: tuple[int, ...]) -> Array:
+        largest = lax.stop_gradient(jnp.max(jnp.abs(values), axes, keepdims=True, initial=self.eps**0.5))
         most = jnp.finfo(values.dtype).maxexp - 8
         return jnp.ldexp(jnp.ones_like(largest), jnp.clip(jnp.frexp(largest)[1], -most, most))
 

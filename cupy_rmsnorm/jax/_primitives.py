@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from .._runtime import devices
-from .._spec.batching import batched_call
+from .._spec.batching import JoinedChannels, batched_call
 from .._spec.operands import (
     ARGUMENTS,
     OPERANDS,
@@ -126,6 +126,8 @@ def _batched(
     """A tangent, which follows the operands, is treated as its operand is."""
     names = [*call.given, *more.get("of", ())]
     size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
+    if call.options.groups:
+        return _batched_groups(functools.partial(primitive.bind, **more), call, names, arrays, axes, size)
     varying = {name for name, axis in zip(names, axes, strict=True) if axis is not None}
     ranks = {name: array.ndim - 1 if name in varying else array.ndim for name, array in zip(names, arrays, strict=True)}
     options, indices = batched_call(call.options, ranks, varying, call.results)
@@ -141,6 +143,23 @@ def _batched(
         for name, each in zip(call.results, found, strict=True)
     ]
     return found, [0] * len(found)
+
+
+def _batched_groups(
+    bind: Callable[..., list[Array]],
+    call: NamedCall,
+    names: Sequence[str],
+    arrays: Sequence[Array],
+    axes: Sequence[int | None],
+    size: int,
+) -> tuple[list[Array], list[int]]:
+    joined = JoinedChannels(call.options, arrays[0].ndim - (axes[0] is not None), size)
+    given = []
+    for name, array, axis in zip(names, arrays, axes, strict=True):
+        array = jnp.broadcast_to(array, (size, *array.shape)) if axis is None else jnp.moveaxis(array, axis, 0)
+        given.append(joined.merged(name, jnp.moveaxis(array, 0, joined.axis_of(name))))
+    found = bind(*given, call=dataclasses.replace(call, options=joined.options))
+    return [*map(joined.split, call.results, found)], [*map(joined.axis_of, call.results)]
 
 
 # ---- tangent. Its operands are what backward would take, and then the tangents of forward's inputs that `of` names.
@@ -163,9 +182,8 @@ def _tangents(*arrays: Array, call: NamedCall, of: tuple[str, ...], on_kernels: 
     changes.pop("residual", None)
     if on_kernels:  # xhat's Jacobian is symmetric, so the backward kernel applies it
         values, dvalues = jax.jvp(lambda operands: JaxFormula(problem, operands).values(), [given], [changes])
-        bare = Options(axis=call.options.axis, centered=call.options.centered)
         statistics: dict[str, Array] = {name: saved[name] for name in ("rstd", "mean") if name in saved}
-        dxhat = _bound(bare, {"x": values, "dy": dvalues, **statistics}, ("dx",))["dx"]
+        dxhat = _bound(call.options.bare, {"x": values, "dy": dvalues, **statistics}, ("dx",))["dx"]
         xhat = (values - given.get("mean", 0)) * given["rstd"]
         change = jax.jvp(
             lambda xhat, operands: JaxFormula(problem, operands).y_from(xhat), [xhat, given], [dxhat, changes]

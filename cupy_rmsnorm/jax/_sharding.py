@@ -21,7 +21,8 @@ def _row_shards(problem: Problem, specs: Mapping[str, PartitionSpec]) -> dict[in
     """The mesh axes that each axis of rows is sharded over: x's, or else those of an array of its shape."""
     streamed = (spec for name, spec in specs.items() if OPERANDS[name].role is Role.ELEMENTS)
     found = (
-        {axis: names for axis, names in enumerate(spec) if names and axis not in problem.axes} for spec in streamed
+        {axis: names for axis, names in enumerate(spec) if names and axis not in problem.whole_axes}
+        for spec in streamed
     )
     return next(filter(None, found), {})
 

@@ -10,13 +10,14 @@ from ._functions import (
     add_rms_norm,
     decompositions,
     gated_rms_norm,
+    group_norm,
     layer_norm,
     modulated_norm,
     rms_norm,
     rms_norm_fp8,
     rotary_rms_norm,
 )
-from ._modules import LayerNorm, RMSNorm
+from ._modules import GroupNorm, LayerNorm, RMSNorm
 from ._patch import PatchReport, patch, unpatch
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from ._mlp import LayerNormMLP, fp8_autocast
 
 __all__ = [
+    "GroupNorm",
     "LayerNorm",
     "LayerNormMLP",
     "PatchReport",
@@ -35,6 +37,7 @@ __all__ = [
     "decompositions",
     "fp8_autocast",
     "gated_rms_norm",
+    "group_norm",
     "layer_norm",
     "megatron",
     "modulated_norm",

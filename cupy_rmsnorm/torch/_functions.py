@@ -9,7 +9,17 @@ from torch import Tensor
 from .._spec.options import Activation, Fp8Format, PostActivation, Rounding
 from .._spec.results import Quantized
 from ._dispatch import legacy, operators
-from ._dispatch.norm import CENTERED, RMS, added_norm, fp8_norm, gated_norm, modulating_norm, plain_norm, rotary_norm
+from ._dispatch.norm import (
+    CENTERED,
+    RMS,
+    added_norm,
+    fp8_norm,
+    gated_norm,
+    grouped_norm,
+    modulating_norm,
+    plain_norm,
+    rotary_norm,
+)
 from ._dispatch.route import normalize
 
 Shape = int | Sequence[int]
@@ -55,6 +65,19 @@ def layer_norm(
         normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, CENTERED, axis, post_activation
     )
     return (normalize(norm, input, weight, bias) if out is None else normalize(norm, input, weight, bias, y=out))[0]
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
+    post_activation: PostActivation | None = None,
+) -> Tensor:
+    """`torch.nn.functional.group_norm`, with SiLU after it if asked for. A channels-last input keeps its layout."""
+    if not isinstance(input, (Tensor, torch.fx.Proxy)):
+        raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
+    if isinstance(input, Tensor) and (input.is_nested or input.ndim < 2):
+        raise ValueError("input is nested, or has fewer than two axes; it must have samples, channels and any others")
+    norm = grouped_norm(input.shape[1], num_groups, eps, CENTERED, 1, post_activation, None, None)
+    return normalize(norm, input, weight, bias)[0]
 
 
 def add_rms_norm(

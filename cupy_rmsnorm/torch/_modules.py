@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from .._spec.options import Rounding
-from ._dispatch.norm import NormSettings, added_norm, plain_norm
+from .._spec.options import PostActivation, Rounding
+from ._dispatch.norm import CENTERED, NormSettings, added_norm, grouped_norm, plain_norm
 from ._dispatch.route import normalize
 from ._functions import Shape
 
@@ -166,4 +166,43 @@ class LayerNorm(_NormModule, torch.nn.LayerNorm):
         def forward(self, input: Tensor, residual: Optional[Tensor] = None) -> Tensor:  # noqa: UP045
             """With a residual it returns (y, total), where total = input + residual is what it normalises."""
             return self._normalize(input, residual)
+
+
+class GroupNorm(torch.nn.GroupNorm):
+    """`torch.nn.GroupNorm`, with the same state dict, and SiLU after it if asked for. TorchScript gets torch's own."""
+
+    __module__ = "cupy_rmsnorm.torch"
+    runs_on_cupy_rmsnorm = True
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True, device: Device = None,
+        dtype: torch.dtype | None = None, *, bias: bool = True, post_activation: PostActivation | None = None,
+    ) -> None:
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype)
+        self.post_activation = post_activation
+        if not bias:
+            self.register_parameter("bias", None)
+        _group_norm_of(self)
+
+    def reset_parameters(self) -> None:
+        for parameter, value in ((self.weight, 1), (self.bias, 0)):
+            if parameter is not None:
+                torch.nn.init.constant_(parameter, value)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            y = torch.nn.functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+            y = y if self.post_activation is None else torch.nn.functional.silu(y)
+        else:
+            y = normalize(_group_norm_of(self), input, self.weight, self.bias)[0]
+        return y
+
+    def extra_repr(self) -> str:
+        own = [f"post_activation={self.post_activation!r}"] if self.post_activation else []
+        return ", ".join([super().extra_repr(), *own])
+
+
+def _group_norm_of(module: GroupNorm) -> NormSettings:
+    activation = module.post_activation
+    return grouped_norm(module.num_channels, module.num_groups, module.eps, CENTERED, 1, activation, None, None)
 # fmt: on

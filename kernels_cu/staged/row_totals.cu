@@ -3,7 +3,10 @@
 #include "tile/reduce.cuh"
 #include "norm/statistics.cuh"
 
-constexpr int kSums = kStage == Stage::kScale ? 1 : kStage == Stage::kGradient ? 1 + kCentered : 3;
+constexpr int kSums = kStage == Stage::kScale      ? 1
+                      : kStage == Stage::kGradient ? 1 + kCentered
+                      : kStage == Stage::kMoments  ? 2
+                                                   : 3;
 using Totals = Vector<Acc, kSums>;
 using Combine = Choose<kStage == Stage::kScale, Largest, Sum>;
 
@@ -19,6 +22,19 @@ DEVICE Totals run_total(const Args& args, const Row& row, i64 first, i64 count) 
     pending[level] = total;
   }
   return total;
+}
+
+// From the sums about an estimate of the mean. Where they left the range, or the estimate was more than three
+// deviations off, so that the variance has cancelled, the row goes on to the refined stages.
+DEVICE void write_from_moments(const Args& args, const Row& row, Statistics statistics, Acc squares, Acc sum) {
+  const Acc rest = divide(sum, Acc(args.cols)), about_estimate = multiply_add(squares, args.inverse_cols, args.eps);
+  const Acc variance = subtract(about_estimate, multiply(rest, rest));
+  const bool is_in_range = variance >= kSmallestSafe && about_estimate <= kLargestSafe;
+  if (magnitude(rest) <= kLargestSafe) statistics.refine(rest);
+  row.write<Mean>(args, statistics.mean);
+  row.write<Rstd>(args, inverse_sqrt(variance));
+  row.write<Refinement>(args, statistics.missed);
+  row.write<Refinement>(args, Acc(!is_in_range || about_estimate > multiply(variance, Acc(10))), 1);
 }
 
 KERNEL(row_totals, RowTile::kThreads, kBlocksPerSm) {
@@ -43,6 +59,7 @@ KERNEL(row_totals, RowTile::kThreads, kBlocksPerSm) {
   if constexpr (kStage == Stage::kRefinedMean) statistics.refine(mean_from(args, sum_at));
   if constexpr (kForRstd) statistics.rstd = rstd_from(args, statistics.missed, sum_at);
   if (!tile.leads()) return;
+  if constexpr (kStage == Stage::kMoments) write_from_moments(args, row, statistics, totals.at[0], totals.at[1 % kSums]);
   if constexpr (kForMean) row.write<Mean>(args, statistics.mean);
   if constexpr (kForRstd) row.write<Rstd>(args, statistics.rstd);
   if constexpr (kStage == Stage::kRstd || kStage == Stage::kRefinedMean) row.write<Refinement>(args, statistics.missed);

@@ -20,7 +20,7 @@ using Absent = Operand<0, float32, Access::kAbsent>;
 
 enum class Activation { kNone, kSilu, kSigmoid };
 // What the staged path's sums along a row are for. Only rows far from zero take the refined mean and rstd.
-enum class Stage { kNone, kMean, kRstd, kRefinedMean, kRefinedRstd, kScale, kGradient };
+enum class Stage { kNone, kMean, kRstd, kMoments, kRefinedMean, kRefinedRstd, kScale, kGradient, kParameters };
 // Where a thread finds the columns that its own rotate with. See norm/rotation.cuh.
 enum class Partner { kNone, kInVector, kInThread, kInWarp, kInMemory };
 

@@ -190,10 +190,8 @@ def _tangents(tape: Tape, saved: dict[str, Tensor], given: Tensors) -> dict[str,
     dvalues = formula.tangent_of_values(tangent).expand(xhat.shape)
     found = {"total": dvalues.to(saved["x"].dtype).contiguous()} if "residual" in tangent else {}
     # xhat's Jacobian is symmetric, so the backward kernel applies it.
-    options = tape.options
-    bare = Options(axis=options.axis, eps=options.eps, centered=options.centered, sums_squares=options.sums_squares)
     statistics: Tensors = {name: saved[name] for name in ("rstd", "mean") if name in saved}
-    jacobian = Request(bare, {"dy": dvalues, "x": formula.values(), **statistics}, ("dx",))
+    jacobian = Request(tape.options.bare, {"dy": dvalues, "x": formula.values(), **statistics}, ("dx",))
     dxhat = dvalues if tape.options.skips_norm else _apply(Backward, jacobian)["dx"]
     return found | {"y": formula.converted(formula.tangent_of_y(xhat, dxhat, tangent), formula.out_dtype)}
 

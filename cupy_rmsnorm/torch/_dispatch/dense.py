@@ -36,7 +36,13 @@ def dense_call(problem: Problem, call: PreparedCall, empty: Empty, stream: Calla
     is_reordered = any(
         problem.options.order_of(name, rank) not in (None, tuple(range(rank))) for name in problem.results
     )
-    if not write_out or call.writes_given or is_reordered or problem.axes != tuple(range(rank - dims, rank)):
+    if (
+        not write_out
+        or call.writes_given
+        or is_reordered
+        or problem.options.groups
+        or problem.axes != tuple(range(rank - dims, rank))
+    ):
         return general
     cols = math.prod(problem["weight"].shape)
     known: _Known = {}

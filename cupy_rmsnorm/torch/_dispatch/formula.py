@@ -58,15 +58,18 @@ class TorchFormula(Formula[Tensor]):  # type: ignore[type-var]
         rounded = self.converted(values, dtype).to(values.dtype)
         return rounded if self.portable else values + torch.where(rounded == values, 0, rounded - values).detach()
 
-    def mean(self, values: Tensor) -> Tensor:
-        return values.mean(self.axes, keepdim=True)
+    def mean_along(self, values: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return values.mean(axes, keepdim=True)
 
-    def unit(self, values: Tensor) -> Tensor | None:
+    def repeated(self, values: Tensor, count: int, axis: int) -> Tensor:
+        return values.repeat_interleave(count, axis)
+
+    def unit_along(self, values: Tensor, axes: tuple[int, ...]) -> Tensor | None:
         """It keeps rstd in range, and the cube in its derivative."""
-        if self.portable or self.normalised_dtype == "float16" or self.cols == 0:
+        if self.portable or self.normalised_dtype == "float16" or any(values.shape[axis] == 0 for axis in axes):
             return None
         most = 1000 if self.accumulator == "float64" else 120
-        largest = values.detach().abs().amax(self.axes, keepdim=True).clamp(min=self.eps**0.5)
+        largest = values.detach().abs().amax(axes, keepdim=True).clamp(min=self.eps**0.5)
         return torch.exp2(largest.log2().floor().nan_to_num(0).clamp(-most, most))
 
     def inverse_root(self, mean_square: Tensor, unit: Tensor | None) -> Tensor:
@@ -109,7 +112,7 @@ class TorchFormula(Formula[Tensor]):  # type: ignore[type-var]
         found = self.forward()
         dtypes = {"y": self.options.fp8_dtype or self.out_dtype, "normalized": self.out_dtype}
         for name in names:
-            if OPERANDS[name].role is Role.STATISTIC:
+            if OPERANDS[name].role is Role.STATISTIC and not self.options.groups:
                 found[name] = found[name].squeeze(self.axes)
             elif name in dtypes:
                 found[name] = self.converted(found[name], dtypes[name])

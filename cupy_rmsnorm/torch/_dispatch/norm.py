@@ -85,3 +85,4 @@ gated_norm = norm_maker(*_COMMON, "memory_efficient", "activation", "gate_first"
 fp8_norm = norm_maker(*_COMMON, "residual_dtype", "fp8", "block_size", "centered", "power_of_two")
 rotary_norm = norm_maker(*_COMMON, "memory_efficient", "axis", "stepwise", "interleaved", "rotary_dim", "rotate_first")
 modulating_norm = norm_maker(*_COMMON, "memory_efficient", "centered", "axis", "stepwise", "residual_dtype")
+grouped_norm = norm_maker("groups", "eps", "centered", "axis", "post_activation", "out_dtype", "y_order")

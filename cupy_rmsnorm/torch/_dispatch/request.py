@@ -15,7 +15,7 @@ from ..._spec.problem import Problem
 from ..._spec.strides import Spec
 from .internals import has_storage, inner_tensors
 
-LABELS = ARGUMENTS | {"x": "input", "branch": "input"}
+LABELS = ARGUMENTS | {"x": "input", "branch": "input", "groups": "num_groups"}
 Tensors = Mapping[str, Tensor]
 
 

@@ -25,7 +25,7 @@ def _rule(_: object, operator: object, types: object, arguments: Any, keywords: 
     # For each axis of the mesh, the axis of rows that x, or else a tensor of its shape, is sharded along.
     streamed = [spread[name].placements for name in ("x", *spread) if OPERANDS[name].role is Role.ELEMENTS]
     row_axes = [
-        next((each.dim for each in placements if type(each) is Shard and each.dim not in problem.axes), None)
+        next((each.dim for each in placements if type(each) is Shard and each.dim not in problem.whole_axes), None)
         for placements in zip(*streamed, strict=True)
     ]
 

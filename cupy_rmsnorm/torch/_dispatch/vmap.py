@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._spec.batching import batched_call
+from ..._spec.batching import JoinedChannels, batched_call
 from ..._spec.operands import is_column_sum
 from .operators import dispatch, library, run
 from .request import Request
@@ -23,6 +23,11 @@ def _rule(
         return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
     ranks = {name: tensor.ndim - 1 if name in batch_dims else tensor.ndim for name, tensor in request.tensors.items()}
+    if request.options.groups:
+        joined = JoinedChannels(request.options, ranks["x"], info.batch_size)
+        merged = {name: joined.merged(name, batched(name).movedim(0, joined.axis_of(name))) for name in ranks}  # type: ignore[type-var]
+        found = dispatch(Request(joined.options, merged, request.results))
+        return [*map(joined.split, found, found.values())], [*map(joined.axis_of, found)]  # type: ignore[type-var]
     shifted, indices = batched_call(request.options, ranks, batch_dims, request.results)
     tensors = {**request.tensors, **{name: batched(name)[index] for name, index in indices.items()}}
     found = dispatch(Request(shifted, tensors, request.results))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch.norm import NormSettings, gated_norm, plain_norm
+from .._dispatch.norm import CENTERED, NormSettings, gated_norm, grouped_norm, plain_norm
 from .._dispatch.route import normalize
 
 # Of the input, the gate and the parameters; None where one is absent.
@@ -34,6 +34,7 @@ class Arithmetic:
     activation: str | None
     gate_first: bool
     centered: bool = False
+    groups: int | None = None  # of a GroupNorm
     axis: int | None = None  # 1 for channels first
     flattens: bool = False  # a weight of a shape like (C, 1, 1)
     has_floor: bool = False  # eps stands for F.normalize's least length
@@ -42,7 +43,7 @@ class Arithmetic:
     offset_is_rounded: bool = False  # to the weight's dtype
     rounding: str = "once"
     output: str = "input"  # its dtype: that, "promoted" with the weight's, or "narrow weight" as in T5
-    native: str | None = None  # "layer_norm" or "rms_norm", if the module's own forward launches nothing else
+    native: str | None = None  # the norm function of torch's that its own forward calls, if it calls nothing else
 
     # The calls on which it was seen to be right. Any other goes to the module's own forward.
     dtypes: tuple[Dtypes, ...] = ()
@@ -58,13 +59,17 @@ class Arithmetic:
         serves_float32 = self.axis is not None and not self.has_floor
         lacking = {}
         if self.centered and not settings.layer_norms:
-            lacking["layer_norms=True"] = "it is a LayerNorm"
+            lacking["layer_norms=True"] = f"it is a {self._kind}"
         if is_loose and not serves_float32:
             lacking["exact=False"] = "it rounds in a way that the kernels do not"
         if lacking:
             return f"{', and '.join(lacking.values())}; {' with '.join(lacking)} would take it"
         wide = tuple(each for each in self.dtypes if all(dtype is None or dtype.itemsize > 2 for dtype in each))
         return dataclasses.replace(self, dtypes=wide) if is_loose else self
+
+    @property
+    def _kind(self) -> str:
+        return "GroupNorm" if self.groups else "LayerNorm"
 
     def _is_widened(self, x: Tensor, gate: Tensor | None, parameter: Tensor | None) -> bool:
         if self.widened_dtypes is None or not torch.is_autocast_enabled("cuda"):
@@ -99,6 +104,8 @@ class Arithmetic:
                 out_dtype, rounding = (weight.dtype, rounding) if weight.itemsize == 2 else (out_dtype, "once")
         shape = (self.group_size,) if self.group_size else self.shape or (x.shape[self.axis or -1],)
         post_activation = None
+        if self.groups:  # on a GPU, torch's result is contiguous whatever the input's layout
+            return grouped_norm(shape, self.groups, self.eps, CENTERED, 1, None, out_dtype, tuple(range(x.ndim)))
         offset = 0.0 if self.offset_is_rounded else self.weight_offset
         if gate is None:
             return plain_norm(
@@ -148,8 +155,8 @@ class Arithmetic:
         other_ranks = [str(rank) for rank in range(2, 5) if rank not in self.ranks and rank >= len(self.shape or ())]
         serves_16_bits = any(x_dtype.itemsize == 2 for x_dtype, *_ in self.dtypes)
         for applies, text in (
-            (self.centered, "LayerNorm"),
-            (self.axis, "channels first"),
+            (self.centered, self._kind),
+            (self.axis and not self.groups, "channels first"),
             (not self.is_exact and serves_16_bits, "inexact: rounds otherwise than its own forward in 16 bits"),
             (
                 not (self.is_exact or serves_16_bits),

@@ -21,7 +21,7 @@ def mentions_norm(module: Module) -> bool:
     """In its forward, in a function that it keeps as an attribute, or in the functions and methods that those name."""
     kept = [getattr(each, "func", each) for name, each in vars(module).items() if name != "forward"]
     functions = [type(module).forward, *(each for each in kept if isinstance(each, types.FunctionType))]
-    return any(_mentions_norm(function, type(module)) for function in functions)
+    return any(_mentions_norm(function, type(module)) for function in functions)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=4096)

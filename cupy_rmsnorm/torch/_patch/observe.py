@@ -33,13 +33,14 @@ _PRODUCTS = "mul multiply div truediv true_divide pow square sqrt rsqrt reciproc
 _OPERATORS = {
     **dict.fromkeys(f"{_CASTS} {_VIEWS} {_PRODUCTS}".split()),
     **dict.fromkeys(("mean", "sum", "var", "norm", "linalg_vector_norm", "normalize"), "reduction"),
-    **dict.fromkeys(("rms_norm", "layer_norm"), "reduction"),
+    **dict.fromkeys(("rms_norm", "layer_norm", "group_norm"), "reduction"),
     "sub": "subtraction",
     **dict.fromkeys(("silu", "sigmoid"), "activation"),
     **dict.fromkeys(("add", "addcmul"), "addition"),
 }
 # Those that CUDA's autocast runs in float32.
-_WIDENED = {"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "linalg_vector_norm", "normalize", "layer_norm"}
+_WIDENED = {"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "linalg_vector_norm", "normalize"}
+_WIDENED |= {"layer_norm", "group_norm"}
 _ABOUT_SHAPE = ("shape", "size", "numel", "ndim", "dim")
 _ABOUT_DTYPE = ("dtype", "is_floating_point", "is_complex", "itemsize", "element_size", "promote_types", "result_type")
 _GPU = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False, "is_meta": False, "get_device": 0}
@@ -67,6 +68,7 @@ class Observer(TorchFunctionMode):
         self.least_sizes: dict[tuple[int, int], int] = {}
         self.called: set[str] = set()
         self.floor: float | None = None  # F.normalize's eps, which bounds the length and is not added to it
+        self.groups: int | None = None  # those of F.group_norm
         self.autocasts = False  # set it to run the forward as CUDA's autocast would
         self.autocast_matters = False
         self.reads.may_call(original.forward)
@@ -79,7 +81,7 @@ class Observer(TorchFunctionMode):
     def native(self) -> str | None:
         """The norm of torch's that the forward has called, if all else that it called is views."""
         others = self.called - set(_VIEWS.split())
-        return others.pop() if others in ({"layer_norm"}, {"rms_norm"}) else None
+        return others.pop() if others in ({"layer_norm"}, {"rms_norm"}, {"group_norm"}) else None
 
     def run(
         self,
@@ -230,10 +232,12 @@ class Observer(TorchFunctionMode):
             self._refuse("turns autocast on")
         self._account_for([*args, *kwargs.values()])
         self._counts[_OPERATORS[name]] += 1
-        self._counts["addition"] += name in ("rms_norm", "layer_norm")  # of eps
+        self._counts["addition"] += name in ("rms_norm", "layer_norm", "group_norm")  # of eps
         self.called.add(name)
         if name == "normalize":
             self.floor = kwargs["eps"]
+        if name == "group_norm":
+            self.groups = args[1]
         if name in _WIDENED or is_reciprocal or (name == "rms_norm" and autocast_widens_rms_norm()):
             args, kwargs = [*map(self._widened, args)], {key: self._widened(value) for key, value in kwargs.items()}
         result = function(*map(_on_cpu, args), **{key: _on_cpu(value) for key, value in kwargs.items()})

@@ -152,9 +152,13 @@ class Prober:
         epsilons = [*dict.fromkeys(float(v) for v in values if isinstance(v, float) and 0 <= v < 1), None, 0.0]
         if has_floor := self.observer.floor is not None:
             epsilons = [(self.observer.floor or 0) ** 2 / math.prod(self.shape)]
+        groups = self.observer.groups
+        if groups and (self.axis != 1 or len(self.signature) == 2 or self.shape[0] % groups):
+            return
         names = [name for name, shape in self.reads.tensors.items() if self._fits(shape)]
         common: Any = {
-            "centered": not self.observer.called.isdisjoint(("sub", "layer_norm")),
+            "centered": not self.observer.called.isdisjoint(("sub", "layer_norm", "group_norm")),
+            "groups": groups,
             "axis": self.axis,
             "flattens": any(self.reads.tensors[name] != self.shape for name in names),
             "has_floor": has_floor,
@@ -168,7 +172,7 @@ class Prober:
         group_sizes = [None, *dict.fromkeys(size for n in divisors for size in (n, width // n))]
         gates = itertools.product(("silu", "sigmoid"), (False, True)) if len(self.signature) == 2 else [(None, False)]
         for (weight, bias), eps, size, gating in itertools.product(parameters, epsilons, group_sizes, gates):
-            for offset in (0.0, 1.0) if weight else (0.0,):
+            for offset in (0.0, 1.0) if weight and not groups else (0.0,):
                 yield Arithmetic(weight, bias, eps, self.shape, size, offset, *gating, **common)
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
@@ -227,7 +231,7 @@ class Prober:
         trials = [self.trial(rows, (x, x, parameters), **attributes) for x, parameters in _USUAL_DTYPES]
         for is_exact, rounding, output, offset_is_rounded in itertools.product(
             dict.fromkeys((arithmetic.is_exact, False)),
-            ("once", "before_weight"),
+            ("once",) if arithmetic.groups else ("once", "before_weight"),
             ("input", "promoted", "narrow weight"),
             (False, True) if arithmetic.weight else (False,),
         ):
@@ -267,9 +271,8 @@ class Prober:
             for rows in (_ROWS[1:] if self.axis else _ROWS)
             if agrees(rows, dtypes[0]) and all(agrees(rows, each) for each in others)
         ]
-        is_any_width = not (has_parameters or self.declared or arithmetic.group_size) and agrees(
-            self.rows, dtypes[0], (250,)
-        )
+        knows_width = has_parameters or self.declared or arithmetic.group_size or arithmetic.groups
+        is_any_width = not knows_width and agrees(self.rows, dtypes[0], (250,))
         self.observer.autocasts = self.observer.autocast_matters
         widened = tuple(each for each in every if agrees(self.rows, each)) if self.observer.autocasts else None
         return dataclasses.replace(

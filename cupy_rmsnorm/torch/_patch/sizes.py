@@ -13,6 +13,8 @@ BOUND_BY_THE_DEVICE = 16 * _MIB
 MANY_LAUNCHES = 7
 # With cuda_graphs=True. A recording keeps a few tensors of this size for each block.
 MOST_REPLAYED = 1 * _MIB
+# From here on torch's kernel, which gives each group one block, takes the device longer than our call takes the host.
+_SLOW_IN_TORCHS_GROUP_NORM = 4 * _MIB
 _BYTES_OF_A_TOKEN = 2048  # a hidden state of 1024 in 16 bits
 
 
@@ -21,12 +23,19 @@ def bytes_of(first: Tensor) -> int:
     return first.nbytes if first.is_floating_point() else first.numel() * _BYTES_OF_A_TOKEN
 
 
+def least_bytes_of_a_graph(launches_saved: int, widening: float) -> int:
+    """Of a block's input. `widening` is how many times as large the largest result of our calls is, as in an MLP."""
+    return 0 if launches_saved >= MANY_LAUNCHES else int(BOUND_BY_THE_DEVICE / max(widening, 1))
+
+
 def least_bytes_of_a_norm(native: str | None) -> tuple[int, int]:
     """Without a gradient and with one, for a norm whose own forward is just this function of torch's.
 
     Our call takes less of the host's time than F.rms_norm unless autograd records it. Before torch 2.9 that function
     is several kernels.
     """
+    if native == "group_norm":
+        return _SLOW_IN_TORCHS_GROUP_NORM, _SLOW_IN_TORCHS_GROUP_NORM
     if native == "layer_norm":
         return BOUND_BY_THE_DEVICE, BOUND_BY_THE_DEVICE
     return (0, BOUND_BY_THE_DEVICE) if native == "rms_norm" and torch.__version__ >= "2.9" else (0, 0)

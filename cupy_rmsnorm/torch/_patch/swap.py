@@ -26,9 +26,11 @@ def patch(
     A module is recognised by watching its own forward run on probes. It is left alone unless the kernels do all that it
     does and round as it does. Its parameters, hooks and state-dict keys stay as they are.
 
-    `layer_norms` also takes LayerNorms, and `exact=False` norms that round otherwise in 16 bits. `fuse` implies
-    `layer_norms`, and folds into each norm what stands next to it, in calls that are large enough to gain; "always"
-    does so in every call. `cuda_graphs` implies `fuse`, and replays small calls that need no gradient, such as the
+    `layer_norms` also takes LayerNorms and GroupNorms, and `exact=False` norms that round otherwise in 16 bits. `fuse`
+    implies `layer_norms`, and folds into each norm what stands next to it, in calls that are large enough to gain;
+    "always" does so in every call.
+
+    `cuda_graphs` implies `fuse`, and replays small calls that need no gradient, such as the
     steps of `generate`. `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms
     ignore `memory_efficient`. A second call replaces the first.
     """

@@ -60,7 +60,8 @@ def judge(module: torch.nn.Module, original: ModuleClass, at_rest: bool) -> tupl
 
     `at_rest`, outside a call, the module's tensors may be shards.
     """
-    declared = getattr(module, "normalized_shape", None)
+    is_grouped = isinstance(module, torch.nn.GroupNorm)
+    declared = (module.num_channels,) if is_grouped else getattr(module, "normalized_shape", None)
     is_declared = isinstance(declared, (tuple, list)) and all(type(size) is int for size in declared)
     declared = tuple(declared) if is_declared else None  # type: ignore[arg-type]
 

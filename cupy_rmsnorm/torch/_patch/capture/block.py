@@ -183,9 +183,9 @@ class Block:
             return graph
         if not graph.fuses:
             raise Refusal("nothing in it can be fused", tries_parts=False)
-        if graph.launches_saved < sizes.MANY_LAUNCHES and not self.fusion.is_always:
-            self._least_bytes[is_grad_enabled()] = sizes.BOUND_BY_THE_DEVICE
-            if sizes.bytes_of(route.first) < sizes.BOUND_BY_THE_DEVICE:
+        if graph.least_bytes > self._least_bytes[is_grad_enabled()] and not self.fusion.is_always:
+            self._least_bytes[is_grad_enabled()] = graph.least_bytes
+            if sizes.bytes_of(route.first) < graph.least_bytes:
                 raise Refusal(_TOO_SMALL, tries_parts=False)
         return graph
 

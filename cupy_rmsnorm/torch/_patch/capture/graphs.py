@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from ..._dispatch import internals
 from ..._dispatch.internals import example_of
+from .. import sizes
 from . import modes, tracing
 from .arguments import varying_axes
 from .inventory import CodeWatch
@@ -33,12 +34,13 @@ Arguments = dict[str, Any]  # `module`, `args` and `kwargs`, as the guards take 
 class BlockGraph:
     """One trace, ready to run. `run(module, args, kwargs)` gives what the block's forward would."""
 
-    def __init__(self, function: types.FunctionType, trace: tracing.Trace, inputs: Inputs) -> None:
+    def __init__(self, function: types.FunctionType, trace: tracing.Trace, inputs: Inputs, first_bytes: int) -> None:
         self.guards, self.code = internals.Guards(function), internals.TracedCode(function)
         forward = modes.leaving_modes(trace.module.graph, trace.module.forward)
         self.run = self.code.calling(forward)
         self.replayable = Replayable(trace.module, inputs, forward)
-        self.findings, self.launches_saved = trace.findings, trace.launches_saved
+        self.findings = trace.findings
+        self.least_bytes = sizes.least_bytes_of_a_graph(trace.launches_saved, trace.largest_fused / max(first_bytes, 1))
         self.can_run_again = trace.can_run_again
         self.fuses = any(each.is_fused for each in trace.findings)
         self.objection: str | None = None  # why it may no longer run
@@ -112,7 +114,9 @@ class Build:
             if not internals.symbols_of(example_of(node))
         ]
         first = next(iter(_placeholders_for(given[:1], trace)), None)
-        graph = BlockGraph(function, trace, Inputs(first, weights, _placeholders_for(cached, trace)))
+        graph = BlockGraph(
+            function, trace, Inputs(first, weights, _placeholders_for(cached, trace)), sizes.bytes_of(given[0])
+        )
         shelf.graphs = [*shelf.graphs, graph]
         return graph
 

@@ -8,6 +8,7 @@ import builtins
 import contextlib
 import dataclasses
 import logging
+import math
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
 from ..._dispatch import internals
@@ -23,6 +24,7 @@ from ..classes import capturing
 from ..fusion import fuse, inductor
 from ..fusion.memory import inputs_memory, written_memory
 from ..fusion.operations import NodeKind, kind_of, launches_kernel, name_of
+from ..fusion.values import is_tensor, value
 from ..patched import STATE
 from ..report import Finding
 from . import modes
@@ -57,6 +59,7 @@ class Trace:
     inputs: dict[Node, object]  # what each placeholder was in the call that was traced
     findings: list[Finding]
     launches_saved: int  # over plain `patch`
+    largest_fused: int  # the bytes of the largest result of one of our calls, in the call that was traced
     can_run_again: bool  # whether a run that raised has left nothing changed
 
 
@@ -102,8 +105,16 @@ class _Tracer:
         modes.track(graph)
         inputs = dict(zip(graph.find_nodes(op="placeholder"), real_inputs, strict=True))
         # Dynamo's own module would put off writing its code.
-        self.trace = Trace(GraphModule(module, graph), inputs, findings, saved, can_run_again)
+        self.trace = Trace(GraphModule(module, graph), inputs, findings, saved, _largest_fused(graph), can_run_again)
         return _stop
+
+
+def _largest_fused(graph: Graph) -> int:
+    results = [each for node in graph.nodes if kind_of(node) is NodeKind.OURS for each in (node, *node.users)]
+    ours = [
+        each for each in results if is_tensor(each) and (kind_of(each) is NodeKind.OURS or name_of(each) == "getitem")
+    ]
+    return max((math.prod(value(each).shape) * value(each).dtype.itemsize for each in ours), default=0)
 
 
 def _takes_eager_branches(module_name: str) -> bool:

@@ -46,7 +46,7 @@ def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Out
     for output, ours, theirs in zip(rewrite.outputs, found.outputs, wanted.outputs, strict=True):
         if theirs.dtype != value(output).dtype or not agree(ours, theirs.detach()):
             raise Refused("the kernels give other values on a probe, or round them otherwise")
-        if not _lie_alike(ours, theirs):
+        if rewrite.keeps_layout and not _lie_alike(ours, theirs):
             if not theirs.is_contiguous():
                 raise Refused("the kernels would lay the result out otherwise")
             relaid.append(output)

@@ -33,6 +33,7 @@ class Rewrite(NamedTuple):
     findings: Sequence[Finding] = ()  # for the report, if no site will tell of it
     understood: Sequence[Node] = ()  # old nodes that it replaces rightly whatever value their symbolic sizes take
     rows: Rows | None = None
+    keeps_layout: bool = True  # or else the rule knows that no reader depends on it
 
     def noted(self, note: str) -> "Rewrite":
         return self._replace(findings=[Finding(self.place, note, is_fused=True)])

@@ -69,8 +69,8 @@ class NormCall:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is a norm that has taken nothing in."""
-        return not (self.folded or self.options.skips_norm)
+        """Whether it is a norm along rows that has taken nothing in."""
+        return not (self.folded or self.options.skips_norm or self.options.groups)
 
     def finding(self, *more: str) -> Finding:
         return Finding(self.place, f"with {', '.join((*self.folded, *more))}", is_fused=True)
@@ -152,6 +152,11 @@ def site_normalising(node: Node) -> Site | None:
     """The first site whose x this node is, and that has a norm."""
     sites = (site for user in node.users if (site := site_at(user)))
     return next((site for site in sites if site.x is node and not site.call.options.skips_norm), None)
+
+
+def row_sites_of(graph: Graph) -> Iterator[Site]:
+    """All but the GroupNorms, whose kernels take in little."""
+    return (site for site in sites_of(graph) if not site.call.options.groups)
 
 
 def sites_of(graph: Graph) -> Iterator[Site]:

@@ -18,7 +18,7 @@ from .memory import copies_by_layout, inputs_memory, memory_of, written_memory
 from .operations import NodeKind, argument, kind_of, name_of, written_by
 from .site import NormCall
 from .values import is_fixed, is_tensor, place_of, value
-from .walking import is_cast, sets_layout, sole_user, source_of
+from .walking import is_cast, is_number, operands_of, sets_layout, sole_user, source_of
 
 
 def tidy(graph: Graph) -> None:
@@ -29,7 +29,7 @@ def tidy(graph: Graph) -> None:
             _replace_if_known(node, sizes)
         elif isinstance(example_of(node), torch.Size):
             _spell_out_shape(node, sizes)
-        elif _returns_its_input(node):
+        elif _returns_its_input(node) or _divides_a_fresh_sum_by_one(node):
             _replace(node, source_of(node))
         elif name_of(node) == "type_as" and is_cast(node):
             node.target, node.args, node.kwargs = "to", (node.args[0], value(node).dtype), {}
@@ -117,6 +117,15 @@ def _returns_its_input(node: Node) -> bool:
         )
     is_same = kind_of(node) is NodeKind.CAST and is_tensor(node) and example_of(node) is example_of(source_of(node))
     return is_same and not sets_layout(node)
+
+
+def _divides_a_fresh_sum_by_one(node: Node) -> bool:
+    """As a UNet's blocks do last."""
+    total, divisor = operands_of(node, "truediv")
+    if not (is_number(divisor, 1) and is_tensor(node) and is_tensor(total) and name_of(total) == "add"):
+        return False
+    is_alike = value(node)._replace(strides=()) == value(total)._replace(strides=())
+    return is_alike and value(node).order == value(total).order and bool(sole_user(total)) and not written_by(total)
 
 
 def copy_first_entries(graph: Graph) -> None:

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 
 from ..rewrite import Rewrite
-from ..site import sites_of
+from ..site import row_sites_of, sites_of
 from ..values import is_tensor, value
 from .activation import gate_before_norm, gated_activation, squared_relu
 from .after import casts_after, steps_after, table_for_each_token, weight_after
 from .formulas import norm_written_out
 from .functions import copy_transposed_inputs, norm_function
+from .groups import group_norms_silu, layout_for_convolution
 from .joins import joined_norms, packed_heads
 from .narrowing import narrowed_result, spell_out_autocast
 from .residual import last_add, residual_add, residual_gradient
@@ -55,15 +56,17 @@ RULES = (
     # What follows a norm goes first: an add between two norms costs a pass less in the earlier one.
     Rule(steps_after, sites_of),
     Rule(casts_after, sites_of),
-    Rule(gate_before_norm, sites_of),
-    Rule(residual_add, sites_of),
+    Rule(group_norms_silu, sites_of),
+    Rule(gate_before_norm, row_sites_of),
+    Rule(residual_add, row_sites_of),
     Rule(table_for_each_token, sites_of, is_inductors=True),
     Rule(gated_activation, tensors_of, is_inductors=True),
     Rule(last_add, tensors_of, is_inductors=True),
-    Rule(residual_gradient, sites_of),
+    Rule(residual_gradient, row_sites_of),
     # These take in autocast's casts, so they need every call to be complete otherwise.
     Rule(narrowed_result, sites_of, is_inductors=True, prepare=spell_out_autocast),
     Rule(squared_relu, tensors_of, is_inductors=True),
+    Rule(layout_for_convolution, sites_of, is_inductors=True),
     # It leaves no site behind.
     Rule(joined_norms, tensors_of, is_inductors=True),
 )

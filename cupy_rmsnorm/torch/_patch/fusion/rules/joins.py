@@ -41,7 +41,7 @@ def _part(node: Node, join: Node) -> _Part | None:
         return None
     views = trail_to(node, is_view)
     site = site_giving(views[0])
-    if site is None or site.call.options.skips_norm:
+    if site is None or site.call.options.skips_norm or site.call.options.groups:
         return None
     return _Part(site, views) if len(views) == 1 or site.call.is_plain else None
 
