@@ -316,6 +316,7 @@ GENERATING = {
     "static": ("Llama", {}, {"cache_implementation": "static", "disable_compile": True}),
     "encoder and decoder": ("T5", {}, {}),
     "LoRA": ("Llama", {}, {}),
+    "experts": ("Qwen3Moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, {}),
 }
 
 
