@@ -1,4 +1,4 @@
-"""GroupNorm with SiLU in both layouts, a LayerNorm of very wide rows, and the image models that are built on GroupNorm."""
+"""GroupNorm with SiLU in both layouts, a LayerNorm of very wide rows, and image models that are built on GroupNorm."""
 
 import functools
 import importlib

@@ -133,6 +133,12 @@ def _fusion_bars(rows: Sequence[Row]) -> Iterator[Bar]:
         yield from _near_stream(row, (1 / 0.90, 1 / 0.85)) if row["shape"][0] > 32 else ()
 
 
+def _mxfp8_bars(rows: Sequence[Row]) -> Iterator[Bar]:
+    for row in rows:
+        yield from _near_stream(row, (1.1,))
+        yield Bar(f"{row['name']} forward, over Inductor", _ratio(row, "forward", "Inductor"), 1.0)
+
+
 def _peer_table(rows: Sequence[Row]) -> Table:
     yield ["input", STREAM, OURS, "ours over stream", "best peer", "ours over best peer"]
     for row in rows:
@@ -168,5 +174,6 @@ SECTIONS = {
     "layouts": Section(_jobs(lambda workload: race(workload, {}), layouts.WORKLOADS), _cliff_table, _cliff_bars),
     "scaling": Section(_jobs(lambda workload: race(workload, {}), workloads.SCALING), _cliff_table, _scaling_bars),
     "fusions": Section(_jobs(_fusion, workloads.FUSIONS), _peer_table, _fusion_bars),
+    "mxfp8": Section(_jobs(_fusion, workloads.MXFP8), _peer_table, _mxfp8_bars),
     "layer_norm": Section(_jobs(_layer_norm, workloads.LAYER_NORMS), _peer_table, _layer_norm_bars),
 }

@@ -181,6 +181,24 @@ def _fp8(rows: int, cols: int, scaling: str) -> Workload:
     return Workload(name, (rows, cols), BF16, fused, written_out, lay_out_inputs=with_scale, has_gradient=False)
 
 
+def _mxfp8(rows: int, cols: int, scale_format: Any) -> Workload:
+    def fused(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return ours.rms_norm_fp8(x, x.shape[-1:], weight, EPS, block_size=32, scale_format=scale_format)[:2]
+
+    def written_out(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        y = formula(x, weight).float().unflatten(-1, (-1, 32))
+        exponent = (y.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(-127, 127)
+        data = (y * torch.exp2(-exponent)).clamp(-448, 448).to(torch.float8_e4m3fn).flatten(-2)
+        scales = (exponent + 127).to(torch.uint8).squeeze(-1)
+        if scale_format == "e8m0_tiled":
+            scales = scales.view(rows // 128, 4, 32, cols // 128, 4).transpose(1, 3).flatten()
+        return data, scales.view(torch.float8_e8m0fnu)
+
+    return Workload(
+        f"MXFP8, {scale_format}, {rows} × {cols}", (rows, cols), BF16, fused, written_out, has_gradient=False
+    )
+
+
 FUSION_SHAPES = ((16384, 4096), (8192, 7168), (32, 4096))
 FUSIONS = [
     *(Workload(f"add, {r} × {c}", (r, c), BF16, add, add_formula, 1) for r, c in FUSION_SHAPES),
@@ -192,6 +210,7 @@ FUSIONS = [
     *(Workload(f"per head, {r} × {c}", (r, c // 128, 128), parameters=((c // 128, 128),)) for r, c in FUSION_SHAPES),
     *(_fp8(r, c, scaling) for scaling in ("row", "block", "given") for r, c in FUSION_SHAPES),
 ]
+MXFP8 = [_mxfp8(r, c, scale_format) for scale_format in ("e8m0", "e8m0_tiled") for r, c in FUSION_SHAPES[:2]]
 
 
 def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

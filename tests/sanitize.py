@@ -31,7 +31,7 @@ CASES = [
 
 
 def run_norms(limits):
-    from . import test_fp8, test_group_norm, test_neighbours
+    from . import test_fp8, test_group_norm, test_mxfp8, test_neighbours
 
     with Backend(f"gpu-{limits}") as backend:
         for case in (*CASES, *test_neighbours.CASES.values()):
@@ -43,6 +43,8 @@ def run_norms(limits):
         for options in ({}, {"block_size": 128}, {"scale": np.float32([0.004])}):
             test_fp8.check_quantised(backend, Case((5, 1152), "add"), **options)
         test_fp8.check_quantised(backend, Case((3, 20001), layouts=ODD), "e5m2")
+        for arguments in test_mxfp8.CASES:
+            test_mxfp8.check(backend, *arguments)
 
 
 def run_torch_kernels():
@@ -71,7 +73,7 @@ def run_torch_kernels():
     for rows, wants in (200, [True] * 3), (37, [False, False, True]):
         found = quantized_backward(swiglu, randn(rows, 288), randn(rows, 144), [one, one], torch.float8_e5m2, wants)
         assert all(each.float().isfinite().all() for each in found)  # reading them shows initcheck any gap
-    for how in ("current", "delayed", "strips", "squares"):
+    for how in ("current", "delayed", "strips", "squares", "mx"):
         quantize(randn(144, 272), torch.float8_e5m2, Forms(True, True), how, one)
         quantize(randn(5, 272), torch.float8_e4m3fn, Forms(True, False), how, one)
     for rows in (5, 1100):

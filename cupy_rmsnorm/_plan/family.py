@@ -13,6 +13,7 @@ from typing import Any
 
 from .._spec.operands import OPERANDS, Role
 from .._spec.problem import Problem
+from .._spec.steps.fp8 import size_in_tiles
 from .._spec.strides import Spec, dense
 from .sizes import Integer, Size, derived, example
 
@@ -39,7 +40,8 @@ class Family:
         problem = self.example
         ends = itertools.accumulate((2 * len(spec.shape) for _, spec in problem.operands), initial=0)
         starts = {name: start for (name, _), start in zip(problem.operands, ends, strict=False)}
-        fixed = problem.whole_axes + (problem.group_axes if problem.backward else ())
+        whole = problem.whole_axes if problem.options.groups else problem.axes
+        fixed = whole + (problem.group_axes if problem.backward else ())
         # Sizes of 1 stay as they are: the strides of such axes mean nothing, so they fold differently.
         self._free = {
             axis: Size.at(starts["x"] + axis, size)
@@ -52,6 +54,10 @@ class Family:
         for (name, spec), unit in zip(problem.operands, [*self._units, *[0] * len(problem.fresh)], strict=True):
             pairs = zip(problem.axes_of(name), spec.shape, strict=True)
             shape = tuple(size if axis is None or size == 1 else self._free.get(axis, size) for axis, size in pairs)
+            if name == "scale_out" and problem.options.tiles_scales:
+                *rows, cols = problem["x"].shape
+                rows = [self._free.get(axis, size) for axis, size in enumerate(rows)]
+                shape = (size_in_tiles(math.prod(rows), cols // (problem.options.block_size or 1)),)
             start = starts[name] + len(shape)
             strides = self._strides(spec, shape, start, unit) if varies else spec.strides
             operands.append((name, Spec(shape, strides, spec.dtype)))

@@ -30,6 +30,14 @@ _MOST_TERMS_OF_A_WARP = 256  # where the chunks' sums are added up
 _LEAST_COPIED = 1 << 18  # elements of a sample
 
 
+def ELEMENTS(problem, n):
+    return n
+
+
+def TUNE(kernel, tile, steps):
+    return tile._replace(prefetches_to_registers=True)
+
+
 def has_positions(problem: Problem) -> bool:
     """Whether a channel of a sample is anything but one element."""
     return any(problem["x"].shape[axis] != 1 for axis in _position_axes(problem))
@@ -101,13 +109,21 @@ class GroupPlanner:
     def backward(self) -> None:
         known = {name: slot for name, slot in self.slots.items() if name not in self.problem.results}
         sums, chunks = self._sum("group_gradient_sums", known, self.problem.accumulator)
+        gradients = self._only("dweight", "dbias")
         if "dx" in self.slots:
             means = {"row_sums": self._for_each_group(2)}
-            self._total("gradient", self._only("weight") | sums | means, chunks)
+            slots = self._only("weight") | sums | means
+            if self._has_few_terms(chunks, self._totals_tile(self._terms_of_group(chunks))):
+                slots, gradients = slots | gradients, {}  # which saves a launch
+            self._total("gradient", slots, chunks)
             most_steps = _MOST_WRITING_STEPS[self.is_channels_last]
             self._walk("group_backward", known | self._only("dx") | means, most_steps)
-        if gradients := self._only("dweight", "dbias"):
-            self._total("parameters", sums | gradients, chunks)
+        if gradients:
+            tile = self._totals_tile(_MOST_TERMS_OF_A_WARP)
+            tile = tile if self._has_few_terms(chunks, tile) else self._totals_tile(_MOST_TERMS_OF_A_WARP * _WARPS)
+            self._add(
+                "group_totals", ceil_div(self.channels, tile.rows), tile, sums | gradients, 1, chunks, "parameters"
+            )
 
     # ---- Launches.
 
@@ -127,20 +143,16 @@ class GroupPlanner:
         batch = min(steps, max(1, _BYTES_IN_FLIGHT // ceil_power_of_two(size)))
         is_large = self.problem.accumulator == "float64" or (self.is_channels_last and self.problem.backward)
         tile = tile._replace(batch=batch, blocks_per_sm=2 if is_large else 3 if self.is_channels_last else 4)
+        tile = TUNE(kernel, tile, steps)
         strips = ceil_div(self.channels, tile.span if self.is_channels_last else tile.rows)
         self._add(kernel, self.layout.rows * strips * chunks, tile, slots, steps, chunks)
 
     def _total(self, stage: str, slots: Mapping[str, Slot], chunks: int) -> None:
-        layout = self.layout
-        if stage == "parameters":
-            has_few_terms = self.rows.at_most(_MOST_TERMS_OF_A_WARP // max(chunks, 1) * self.positions)
-            units: Integer = self.channels
-            terms = _MOST_TERMS_OF_A_WARP * (1 if has_few_terms else _WARPS)
-        else:
-            units, terms = layout.rows * layout.groups, chunks * self.channels // layout.groups
-        lanes = 32 if terms > 32 else 4
-        tile = Tile(4, 1, lanes, warps=_WARPS) if terms > _MOST_TERMS_OF_A_WARP else Tile(4, 1, lanes, teams=4)
-        self._add("group_totals", ceil_div(units, tile.rows), tile._replace(batch=8), slots, 1, chunks, stage)
+        tile = self._totals_tile(self._terms_of_group(chunks))
+        blocks = ceil_div(self.layout.rows * self.layout.groups, tile.rows)
+        if "dweight" in slots or "dbias" in slots:
+            blocks += ceil_div(self.channels, tile.rows)
+        self._add("group_totals", blocks, tile, slots, 1, chunks, stage)
 
     def _add(
         self, kernel: str, blocks: Integer, tile: Tile, slots: Mapping[str, Slot], steps: int, chunks: int,
@@ -152,7 +164,7 @@ class GroupPlanner:
     # ---- Shares of work.
 
     def _tile(self) -> Tile:
-        elements = elements_per_vector(self.problem)
+        elements = ELEMENTS(self.problem, elements_per_vector(self.problem))
         vectors = ceil_div(max(self.layout.cols, 1), elements)
         if self.is_channels_last:
             # Fewer lanes, if that leaves fewer of them idle in the last strip.
@@ -169,6 +181,20 @@ class GroupPlanner:
         for_each_warp = self.channels * self.positions // (32 * tile.elements * _WARPS_FOR_EACH_SM * self.gpu.sm_count)
         steps = min(max(ceil_power_of_two(for_each_warp), _LEAST_STEPS), most_steps, ceil_power_of_two(all_steps))
         return ceil_div(all_steps, steps), steps
+
+    def _terms_of_group(self, chunks: int) -> int:
+        return chunks * self.channels // self.layout.groups
+
+    @staticmethod
+    def _totals_tile(terms: int) -> Tile:
+        """Each of its rows adds up that many of the chunks' sums."""
+        if terms > _MOST_TERMS_OF_A_WARP:
+            return Tile(4, 1, 32, warps=_WARPS, batch=8)
+        return Tile(4, 1, 32 if terms > 32 else 4, teams=4, batch=8)
+
+    def _has_few_terms(self, chunks: int, tile: Tile) -> bool:
+        """Whether a row of the tile loads at once what a channel has in all samples."""
+        return self.rows.at_most(tile.lanes * tile.warps * tile.batch // max(chunks, 1) * self.positions)
 
     # ---- Slots.
 

@@ -133,6 +133,7 @@ def _constants(step: Step, problem: Problem, tile: Tile, slots: int) -> dict[str
         "kFromOutput": problem.from_output,
         "kFp8Largest": FP8_LARGEST[options.fp8_dtype] if options.fp8_dtype else 0.0,
         "kPowerOfTwo": options.power_of_two,
+        "kScaleFormat": _enumerator("ScaleFormat", options.scale_format),
         "kScaleBlock": options.block_size or 0,
         "kStage": _enumerator("Stage", step.stage),
         "kBlocksPerSm": tile.blocks_per_sm,

@@ -17,6 +17,8 @@ def batched_call(
 
     `ranks` are the operands' without the batch, and `batched` names those that differ along it.
     """
+    if options.tiles_scales:
+        raise NotImplementedError("scale_format is 'e8m0_tiled', whose tiles cannot be split under vmap; use 'e8m0'")
     # Axes that count from the front move.
     options = options._replace(axis=tuple(axis + 1 if axis >= 0 else axis for axis in options.axis or ()))
     rank, indices = ranks["x"] + 1, dict[str, Index]()

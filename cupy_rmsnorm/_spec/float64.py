@@ -96,12 +96,19 @@ class _Float64(Formula[Floats]):  # type: ignore[type-var]
     def clip(self, values: Floats, least: float, most: float | None = None) -> Floats:
         return np.clip(values, least, most)
 
-    def largest(self, values: Floats, axes: tuple[int, ...]) -> Floats:
-        largest: Floats = np.fmax.reduce(np.abs(values), axis=axes, keepdims=True, initial=0)
-        return np.minimum(largest, np.finfo(np.float32).max)
+    def padded(self, matrix: Floats, rows: int, cols: int) -> Floats:
+        return np.pad(matrix, ((0, rows), (0, cols)))
+
+    def largest(self, values: Floats, axes: tuple[int, ...], counts_all: bool = False) -> Floats:
+        larger = np.maximum if counts_all else np.fmax
+        largest: Floats = larger.reduce(np.abs(values), axis=axes, keepdims=True, initial=0)
+        return largest if counts_all else np.minimum(largest, np.finfo(np.float32).max)
 
     def for_fp8(self, values: Floats) -> Floats:
         return values
 
-    def power_of_two_above(self, largest: Floats, limit: float) -> Floats:
-        return np.exp2(np.ceil(np.log2(largest / limit)))
+    def exponent_above(self, largest: Floats, limit: float) -> Floats:
+        return np.ceil(np.log2(largest / limit))
+
+    def power_of_two(self, exponent: Floats) -> Floats:
+        return np.exp2(exponent)

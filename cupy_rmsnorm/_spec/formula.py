@@ -22,6 +22,7 @@ class ArrayOperators(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     def reshape(self: "Values", shape: tuple[int, ...], /) -> "Values": ...
+    def swapaxes(self: "Values", first: int, second: int, /) -> "Values": ...
     def __getitem__(self: "Values", index: Any, /) -> "Values": ...
     def __neg__(self: "Values") -> "Values": ...
     def __add__(self: "Values", other: "Values | float", /) -> "Values": ...
@@ -113,12 +114,19 @@ class Formula(abc.ABC, Generic[Values]):
     def clip(self, values: Values, least: float, most: float | None = None) -> Values: ...
 
     @abc.abstractmethod
-    def largest(self, values: Values, axes: tuple[int, ...]) -> Values:
-        """Magnitude, with the axes kept. A NaN does not count, and an infinity counts as float32's largest number."""
+    def padded(self, matrix: Values, rows: int, cols: int) -> Values:
+        """With that many more of each, of zeros."""
 
     @abc.abstractmethod
-    def power_of_two_above(self, largest: Values, limit: float) -> Values:
-        """The least that is not below largest / limit."""
+    def largest(self, values: Values, axes: tuple[int, ...], counts_all: bool = False) -> Values:
+        """Magnitude, with the axes kept. Unless it counts all, NaN is 0 and an infinity is float32's largest number."""
+
+    @abc.abstractmethod
+    def exponent_above(self, largest: Values, limit: float) -> Values:
+        """Of the least power of two that is not below largest / limit."""
+
+    @abc.abstractmethod
+    def power_of_two(self, exponent: Values) -> Values: ...
 
     def for_fp8(self, values: Values) -> Values:
         """In the dtype in which they are scaled."""

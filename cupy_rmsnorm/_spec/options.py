@@ -15,6 +15,7 @@ Rounding = Literal["once", "before_weight"]
 Activation = Literal["silu", "sigmoid"]
 PostActivation = Literal["silu"]
 Fp8Format = Literal["e4m3", "e5m2"]
+ScaleFormat = Literal["float32", "e8m0", "e8m0_tiled"]
 
 _T = TypeVar("_T")
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
@@ -45,14 +46,14 @@ class Options(NamedTuple):
     skips_norm: bool = False  # rstd is 1, for a step that has no norm next to it
     rotate_first: bool = False
     sums_squares: bool = False  # in place of taking their mean, which is L2 normalisation
-    groups: int | None = (
-        None  # of GroupNorm. `axis` is then the channels, and each group takes in all axes but the first
-    )
+    # Of GroupNorm. `axis` is then the channels, and each group takes in all axes but the first.
+    groups: int | None = None
     wide_dtype: str | None = None  # the steps round as they would for a y of this dtype, which is narrowed last
     # The order of a result's axes in memory, outermost first. None: as x's, or going backward as the saved input's.
     y_order: tuple[int, ...] | None = None
     total_order: tuple[int, ...] | None = None
     dx_order: tuple[int, ...] | None = None
+    scale_format: ScaleFormat = "float32"
 
     @property
     def gates_after(self) -> bool:
@@ -61,6 +62,10 @@ class Options(NamedTuple):
     @property
     def fp8_dtype(self) -> str | None:
         return self.fp8 and FP8[self.fp8]
+
+    @property
+    def tiles_scales(self) -> bool:
+        return self.scale_format == "e8m0_tiled"
 
     @property
     def bare(self) -> "Options":
@@ -173,7 +178,8 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "rotary_dim": _rotary_dim,
     "groups": _count,
     "fp8": functools.partial(one_of, allowed=get_args(Fp8Format)),
-    "block_size": functools.partial(one_of, allowed=(None, 64, 128)),
+    "block_size": functools.partial(one_of, allowed=(None, 32, 64, 128)),
+    "scale_format": functools.partial(one_of, allowed=get_args(ScaleFormat)),
     **dict.fromkeys(DTYPE_OPTIONS, _float_dtype),
     **dict.fromkeys(_FLAGS, functools.partial(one_of, allowed=(False, True))),
 }

@@ -10,7 +10,7 @@ from .options import Options
 from .rounding import roundings
 from .steps import steps_in
 from .steps.base import Costs
-from .strides import Spec, is_one
+from .strides import Spec, dense, is_one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,13 +78,17 @@ class Problem:
 
     @property
     def whole_axes(self) -> tuple[int, ...]:
-        """Those that a statistic is taken over, so that one device must have all of them."""
+        """Those that a statistic is taken over, or that scales are tiled over. One device must have all of them."""
+        if self.options.tiles_scales:
+            return tuple(range(len(self["x"].shape)))
         return tuple(range(1, len(self["x"].shape))) if self.options.groups else self.axes
 
     def axes_of(self, name: str) -> Sequence[int | None]:
         """For each of an operand's axes, x's that it lies along."""
         if self.options.groups and OPERANDS[name].role is Role.STATISTIC:
             return 0, None
+        if name == "scale_out" and self.options.tiles_scales:
+            return (None,)
         return axes_along_x(name, len(self[name].shape), self.axes, len(self["x"].shape))
 
     def row_axes_of(self, name: str) -> list[int | None]:
@@ -109,6 +113,9 @@ class Problem:
 
     def along_x(self, name: str) -> Spec:
         """An operand with an axis for each of x's. Those of size 1 have stride 0."""
+        if name == "scale_out" and self.options.tiles_scales:  # the kernels find a place from the row's number
+            numbers = dense((*self["x"].shape[:-1], 1), "uint8")
+            return _along_x(numbers, range(len(numbers.shape)), len(numbers.shape))
         return _along_x(self[name], self.axes_of(name), len(self["x"].shape))
 
 

@@ -94,12 +94,20 @@ class JaxFormula(Formula[Array]):  # type: ignore[type-var]
     def clip(self, values: Array, least: float, most: float | None = None) -> Array:
         return jnp.clip(values, least, most)
 
-    def largest(self, values: Array, axes: tuple[int, ...]) -> Array:
-        return jnp.max(jnp.nan_to_num(jnp.abs(values)), axes, keepdims=True, initial=0)
+    def padded(self, matrix: Array, rows: int, cols: int) -> Array:
+        return jnp.pad(matrix, ((0, rows), (0, cols)))
 
-    def power_of_two_above(self, largest: Array, limit: float) -> Array:
-        (mantissa, exponent), most = jnp.frexp(largest), math.frexp(limit)[0]
-        return jnp.ldexp(jnp.float32(most / limit), exponent + (mantissa > most))
+    def largest(self, values: Array, axes: tuple[int, ...], counts_all: bool = False) -> Array:
+        largest = jnp.max(jnp.abs(values if counts_all else jnp.nan_to_num(values)), axes, keepdims=True, initial=0)
+        # XLA's maximum on a CPU may drop a NaN.
+        return jnp.where(jnp.isnan(values).any(axes, keepdims=True), jnp.nan, largest) if counts_all else largest
+
+    def exponent_above(self, largest: Array, limit: float) -> Array:
+        (mantissa, exponent), (most, limits_exponent) = jnp.frexp(largest), math.frexp(limit)
+        return (exponent + (mantissa > most) - limits_exponent).astype("float32")
+
+    def power_of_two(self, exponent: Array) -> Array:
+        return jnp.ldexp(jnp.float32(1), exponent.astype("int32"))
 
     # ---- Results, in their own shapes and dtypes.
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._spec.options import Activation, Fp8Format, PostActivation, Rounding
+from .._arrays.e8m0 import as_bytes, as_e8m0
+from .._spec.options import Activation, Fp8Format, PostActivation, Rounding, ScaleFormat
 from .._spec.results import Quantized
 from ._dispatch import legacy, operators
 from ._dispatch.norm import (
@@ -187,16 +188,18 @@ def rms_norm_fp8(
     block_size: int | None = None, fp8: Fp8Format = "e4m3", weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, residual_dtype: torch.dtype | None = None, out: Tensor | None = None,
     scale_out: Tensor | None = None, residual_out: Tensor | None = None, centered: bool = False,
-    power_of_two: bool = False, normalized_out: Tensor | None = None,
+    power_of_two: bool = False, normalized_out: Tensor | None = None, scale_format: ScaleFormat = "float32",
 ) -> Quantized[Tensor]:
     """`cupy_rmsnorm.rms_norm_fp8` on tensors, ready for `torch._scaled_mm`. It has no gradient."""
     norm = fp8_norm(
         normalized_shape, eps, weight_offset, rounding, out_dtype, residual_dtype, fp8, block_size, centered,
-        power_of_two,
+        power_of_two, scale_format,
     )
+    has_floats = scale_format == "float32"
     found = normalize(
-        norm, input, weight, bias, residual=residual, scale=scale, y=out, total=residual_out, scale_out=scale_out,
-        normalized=normalized_out,
+        norm, input, weight, bias, residual=residual, scale=scale, y=out, total=residual_out, normalized=normalized_out,
+        scale_out=scale_out if has_floats or scale_out is None else as_bytes(scale_out),
     )
-    return Quantized(found[0], found[-1] if scale is None else scale, None if residual is None else found[1])
+    scales = found[-1] if has_floats else as_e8m0(found[-1]) if scale_out is None else scale_out
+    return Quantized(found[0], scales if scale is None else scale, None if residual is None else found[1])
 # fmt: on

@@ -15,10 +15,16 @@ from ._mlp import (
     Format,
     LayerNormLinear,
     LayerNormMLP,
+    MMParams,
+    MXFP8BlockScaling,
     autocast,
     fp8_autocast,
     fp8_model_init,
+    get_default_recipe,
+    is_fp8_available,
+    quantized_model_init,
 )
+from ._placement import gpu_by_default, materialise
 
 __all__ = [
     "DelayedScaling",
@@ -28,17 +34,23 @@ __all__ = [
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",
+    "MMParams",
+    "MXFP8BlockScaling",
     "RMSNorm",
     "autocast",
     "fp8_autocast",
     "fp8_model_init",
+    "get_default_recipe",
+    "is_fp8_available",
+    "quantized_model_init",
 ]
-for _each in (DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format):
+for _each in (DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, MXFP8BlockScaling):
     _each.__module__ = __name__  # as pickles name them
 
 
 class _TeNorm(_modules._NormModule):
     sequence_parallel: bool | None = None
+    _is_megatrons = False
 
     def __init__(
         self, normalized_shape: Shape | None = None, eps: float = 1e-5, sequence_parallel: bool | None = None,
@@ -49,10 +61,12 @@ class _TeNorm(_modules._NormModule):
             raise TypeError("one of normalized_shape and hidden_size, its older name, must be given, and not both")
         if dtype is not None and params_dtype is not None:
             raise TypeError("dtype and params_dtype, its older name, are both given")
+        self._is_being_built = True  # torch's constructor calls reset_parameters, and a meta norm must stay there
         super().__init__(
-            hidden_size or normalized_shape, eps, device=_gpu_by_default(device), dtype=dtype or params_dtype,
+            hidden_size or normalized_shape, eps, device=gpu_by_default(device), dtype=dtype or params_dtype,
             weight_offset=float(zero_centered_gamma),
         )  # type: ignore[call-arg]  # fmt: skip
+        del self._is_being_built
         self.sequence_parallel = sequence_parallel
         self._mark_parameters()
 
@@ -64,8 +78,15 @@ class _TeNorm(_modules._NormModule):
         """Megatron sums the gradients of those that are marked over the ranks."""
         for parameter in self.parameters() if self.sequence_parallel is not None else ():
             vars(parameter)["sequence_parallel"] = self.sequence_parallel
+        if self._is_megatrons and not self._centered:  # its optimizer may give those a weight decay of their own
+            vars(self.weight)["is_rmsnorm_weight"] = True
 
-    def reset_parameters(self) -> None:
+    def reset_parameters(self, defer_init: bool | None = None) -> None:
+        """A norm on the meta device first gets memory on the GPU. With `defer_init`, nothing is done."""
+        if defer_init:
+            return
+        if not hasattr(self, "_is_being_built"):
+            materialise(self)
         super().reset_parameters()
         self._mark_parameters()
 
@@ -82,13 +103,6 @@ class _TeNorm(_modules._NormModule):
         place = inp.device.type
         dtype = torch.get_autocast_dtype(place) if torch.is_autocast_enabled(place) else self.weight.dtype
         return self._normalize(inp.to(dtype))
-
-
-def _gpu_by_default(device: Device) -> Device:
-    if device is not None:
-        return device
-    default = torch.get_default_device()
-    return "cuda" if default.type == "cpu" else default
 
 
 class RMSNorm(_TeNorm, _modules.RMSNorm):  # type: ignore[misc]

@@ -11,6 +11,7 @@ struct float16 { u16 bits; };
 struct bfloat16 { u16 bits; };
 using float32 = float;
 using float64 = double;
+using uint8 = unsigned char;  // of a scale in e8m0.cuh
 template <int kMantissa> struct Float8 {
   static constexpr int kMantissaBits = kMantissa;
   static constexpr float kLargest = kMantissa == 3 ? 448.f : 57344.f;
@@ -125,6 +126,7 @@ template <class F, int N> struct Packet {
       else if constexpr (kSame<F, float32>) word = bits_of(single(w));
       else if constexpr (kSame<F, float16>) word = float16_pair(single(2 * w), single(2 * w + 1));
       else if constexpr (kSame<F, bfloat16>) word = bfloat16_pair(single(2 * w), single(2 * w + 1));
+      else if constexpr (kSame<F, uint8>) word = u32(single(0));
       else word = float8_pair<F::kMantissaBits>(single(4 * w), single(4 * w + 1)) |
                   float8_pair<F::kMantissaBits>(single(4 * w + 2), single(4 * w + 3)) << 16;
     }

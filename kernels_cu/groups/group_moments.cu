@@ -44,7 +44,7 @@ KERNEL(group_moments, RowTile::kThreads, kBlocksPerSm) {
 
   Vector<double, 2> sums[kChannelsOfThread];
   const auto keep = [&](const auto& moments) {
-    const auto pivots = patch.by_channel(args, [&](u32 channel) {
+    const auto pivots = patch.by_channel<kChannelsAlike>(args, [&](u32 channel) {
       return group_pivot(args, patch.sample, channel / kChannelsOfGroup);
     });
     UNROLL for (int i = 0; i < kChannelsOfThread; i++) sums[i] = moments.about(pivots.at[i], i);

@@ -1,5 +1,6 @@
 // GroupNorm, between its passes: adds up the chunks' sums in float64, always in one order. Each row of the tile takes
-// one group of one sample, for its statistics or for dx; or at Stage::kParameters one channel, over all samples.
+// one group of one sample, for its statistics or for dx; or for the parameters one channel, over all samples.
+// The parameters' blocks come after the groups', and at Stage::kParameters there are no others.
 #include "groups/patch.cuh"
 
 using Totals = Vector<double, 2>;
@@ -36,11 +37,14 @@ DEVICE void write_statistics(const Args& args, u32 sample, u32 group, double piv
 
 KERNEL(group_totals, RowTile::kThreads, kBlocksPerSm) {
   const RowTile tile(args);
-  const i64 unit = i64(block_index()) * RowTile::kRows + tile.row;
+  const i64 groups = args.rows * args.groups;
+  const u32 blocks_of_groups = kStage == Stage::kParameters ? 0 : (groups + RowTile::kRows - 1) / RowTile::kRows;
+  const bool takes_parameters = (Dweight::kPresent || Dbias::kPresent) && block_index() >= blocks_of_groups;
+  const i64 unit = i64(block_index() - (takes_parameters ? blocks_of_groups : 0)) * RowTile::kRows + tile.row;
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  if constexpr (kStage == Stage::kParameters) {
+  if (takes_parameters) {
     const bool is_live = unit < channel_count(args);
     const Totals totals = total_of(tile, is_live ? args.rows * args.spans : 0, [&](i64 i) {
       return ChunkSums::load(chunk_sums_of(args, i / args.spans, i % args.spans, unit)).unpack<double>();
@@ -48,7 +52,7 @@ KERNEL(group_totals, RowTile::kThreads, kBlocksPerSm) {
     if (!is_live || !tile.leads()) return;
     write_entry<Dbias>(args, 0, unit, convert<Acc>(totals.at[0]));
     write_entry<Dweight>(args, 0, unit, convert<Acc>(totals.at[1]));
-  } else {
+  } else if constexpr (kStage != Stage::kParameters) {
     const u32 sample = unit / args.groups, group = unit % args.groups, first_channel = group * kChannelsOfGroup;
     const bool is_live = sample < args.rows;
     const i64 count = is_live ? args.spans * kChannelsOfGroup : 0;

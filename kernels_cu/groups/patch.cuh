@@ -11,6 +11,9 @@ using Values = RowTile::Values;
 constexpr int kElements = RowTile::kElements;
 constexpr int kChannelsOfThread = kChannelsLast ? kElements : 1;
 constexpr int kChannelsOfBlock = kChannelsLast ? RowTile::kSpan : RowTile::kRows;
+// So many neighbours among a thread's channels are always of one group, and share a register for each statistic.
+constexpr int kLowestBitOfGroup = kChannelsOfGroup & -kChannelsOfGroup;
+constexpr int kChannelsAlike = kLowestBitOfGroup < kChannelsOfThread ? kLowestBitOfGroup : kChannelsOfThread;
 
 DEVICE u32 channel_count(const Args& args) { return u32(args.groups) * kChannelsOfGroup; }
 
@@ -81,17 +84,18 @@ struct Patch {
   }
 
   // `value_of(channel)` for each element of this thread's vectors. Those past the end repeat the last channel's.
-  template <class F> DEVICE auto by_channel(const Args& args, F value_of) const {
-    decltype(value_of(0u)) own[kChannelsOfThread];
-    UNROLL for (int i = 0; i < kChannelsOfThread; i++)
-      own[i] = value_of(channel(args, i) < channel_count(args) ? channel(args, i) : channel_count(args) - 1);
-    return Vector<decltype(value_of(0u)), kElements>::each([&](int i) { return own[i % kChannelsOfThread]; });
+  // One call serves `kRun` neighbouring channels.
+  template <int kRun = 1, class F> DEVICE auto by_channel(const Args& args, F value_of) const {
+    decltype(value_of(0u)) own[kChannelsOfThread / kRun];
+    UNROLL for (int i = 0; i < kChannelsOfThread; i += kRun)
+      own[i / kRun] = value_of(channel(args, i) < channel_count(args) ? channel(args, i) : channel_count(args) - 1);
+    return Vector<decltype(value_of(0u)), kElements>::each([&](int i) { return own[i % kChannelsOfThread / kRun]; });
   }
   template <class Op> DEVICE Values parameter(const Args& args, Acc absent) const {
     return by_channel(args, [&](u32 channel) { return read_entry<Op>(args, 0, channel, absent); });
   }
   template <class Op> DEVICE Values statistic(const Args& args, u32 per_group = 1, u32 which = 0) const {
-    return by_channel(args, [&](u32 channel) {
+    return by_channel<kChannelsAlike>(args, [&](u32 channel) {
       return read_entry<Op>(args, sample, channel / kChannelsOfGroup * per_group + which);
     });
   }
@@ -108,6 +112,15 @@ struct Patch {
     return {tile, row};
   }
 
+  // Asks L2 for one batch of steps. It is safe while the previous kernel runs, and hides the wait for the statistics.
+  DEVICE void prefetch(const Args& args, u32 first = 0) const {
+    UNROLL for (int i = 0; i < kBatch; i++) {
+      const Step at = step(args, first + i);
+      Fragment<X, RowTile>::prefetch(args, at.tile, at.row);
+      Fragment<Dy, RowTile>::prefetch(args, at.tile, at.row);
+    }
+  }
+
   // Calls use(step, x, dy, is_first) for each step, with kAtOnce of them in flight. Forward has no dy.
   template <int kAtOnce = kBatch, class F> DEVICE void walk(const Args& args, F use) const {
     for (u32 first = 0; first < u32(args.walkers); first += kAtOnce) {
@@ -118,6 +131,7 @@ struct Patch {
         x[i].load(args, at.tile, at.row);
         dy[i].load(args, at.tile, at.row);
       }
+      if (kLooksAhead && kAtOnce == kBatch && first + kAtOnce < u32(args.walkers)) prefetch(args, first + kAtOnce);
       UNROLL for (int i = 0; i < kAtOnce; i++) use(step(args, first + i), x[i], dy[i], i == 0 && first == 0);
     }
   }

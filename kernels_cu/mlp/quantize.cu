@@ -1,4 +1,5 @@
 // A dense matrix to FP8, as it is, transposed, or both.
+#include "device/e8m0.cuh"
 #include "mlp/amax.cuh"
 #include "mlp/square.cuh"
 
@@ -7,6 +8,7 @@ enum class Scaling {
   kDelayed,  // the one scale in `given`; the warps' largest magnitudes are written to row_scales
   kStrips,   // a scale for each 128 elements along a row of either form; those of one strip lie together
   kSquares,  // a scale for each 128 x 128; either form's lie as its elements do
+  kMx,       // an E8M0 scale for each 32 elements along a row of either form, in the GEMM's tiles
 };
 
 // Format, Fp8, kScaling, kPowerOfTwo, kByRows and kByColumns.
@@ -18,6 +20,7 @@ struct Args {
 };
 
 DEVICE float scale_for(float largest) { return fp8_scale<kPowerOfTwo>(largest, Fp8::kLargest); }
+DEVICE float inverse_of(float scale) { return kScaling == Scaling::kMx ? e8m0_inverse(scale) : rough_reciprocal(scale); }
 
 KERNEL(quantize, 256, 2) {
   const Square at(args.rows, args.cols);
@@ -30,7 +33,7 @@ KERNEL(quantize, 256, 2) {
   Eight values[8];
   UNROLL for (int r = 0; r < 8; r++) {
     values[r] = square[r].unpack<float>();
-    if constexpr (kScaling != Scaling::kCurrent) values[r] = finite_or_nan(values[r]);
+    if constexpr (kScaling != Scaling::kCurrent && kScaling != Scaling::kMx) values[r] = finite_or_nan(values[r]);
   }
   const auto column = [&](int c) { return Eight::each([&](int r) { return values[r].at[c]; }); };
   const Eight in_rows = Eight::each([&](int r) { return largest_of(values[r]); });
@@ -54,6 +57,16 @@ KERNEL(quantize, 256, 2) {
     const i64 down = (args.rows + 127) / 128;
     if (kByColumns && thread_index() == 0) store_float(args.column_scales, at.tile_col * down + at.tile_row, scale);
     row_scales = column_scales = scale;
+  } else if constexpr (kScaling == Scaling::kMx) {
+    // A block has one whole tile of either form's scales. What lies past the matrix is zero, and so pads it.
+    UNROLL for (int i = 0; i < 8; i++) {
+      row_scales.at[i] = largest_in_lanes<1, 4>(e8m0_for(values[i], Fp8::kLargest));
+      column_scales.at[i] = largest_in_lanes<4, 16>(e8m0_for(column(i), Fp8::kLargest));
+      if (kByRows && at.own_col % 32 == 0)
+        store_e8m0(args.row_scales + place_in_tiles(at.row + i, at.col / 32, (args.cols + 31) / 32), row_scales.at[i]);
+      if (kByColumns && at.own_row % 32 == 0)
+        store_e8m0(args.column_scales + place_in_tiles(at.col + i, at.row / 32, (args.rows + 31) / 32), column_scales.at[i]);
+    }
   } else {
     struct Parts {
       Vector<float, 4> rows[128];
@@ -78,8 +91,8 @@ KERNEL(quantize, 256, 2) {
 
   UNROLL for (int r = 0; r < 8; r++)
     if (kByRows && at.is_live(r))
-      Packet<Fp8, 8>::pack(values[r] * rough_reciprocal(row_scales.at[r])).store(args.by_rows + (at.row + r) * args.cols + at.col);
+      Packet<Fp8, 8>::pack(values[r] * inverse_of(row_scales.at[r])).store(args.by_rows + (at.row + r) * args.cols + at.col);
   UNROLL for (int c = 0; c < 8; c++)
     if (kByColumns && at.is_live(0))
-      Packet<Fp8, 8>::pack(column(c) * rough_reciprocal(column_scales.at[c])).store(args.by_columns + (at.col + c) * args.rows + at.row);
+      Packet<Fp8, 8>::pack(column(c) * inverse_of(column_scales.at[c])).store(args.by_columns + (at.col + c) * args.rows + at.row);
 }

@@ -1,4 +1,5 @@
 // One span of one row going forward, held in registers.
+#include "device/e8m0.cuh"
 #include "norm/rotation.cuh"
 #include "tile/reduce.cuh"
 #include "norm/statistics.cuh"
@@ -115,6 +116,11 @@ template <class T> class Quantizer {
     UNROLL for (int k = 0; k < T::kVectors; k++) {
       const auto unrounded = y_at(k);
       ::store<Normalized>(args, tile, row, k, unrounded);
+      if constexpr (kScaleFormat != ScaleFormat::kFloat32) {  // the scale itself shows an infinity
+        y[k] = round_to<OutFormat>(unrounded);
+        largest[k] = Size(e8m0_for(y[k], kFp8Largest));
+        continue;
+      }
       // An infinity would saturate, so it becomes NaN. A finite y that overflows its format still saturates.
       y[k] = multiply_add(unrounded, Acc(0), round_to<OutFormat>(unrounded));
       const auto counted = tile.zero_padding(k, y[k]);
@@ -135,17 +141,34 @@ template <class T> class Quantizer {
       if constexpr (kScaleBlock > 0) {
         constexpr int kBlockLanes = kScaleBlock / T::kElements;
         static_assert(kBlockLanes <= T::kLanes);
-        scale = fp8_scale(lane_tree<1, kBlockLanes>(largest[k], Largest{}).at[0]);
-        if (tile.lane % kBlockLanes == 0 && tile.holds(k))
-          row.write<ScaleOut>(args, scale, (tile.first_col + tile.col(k)) / kScaleBlock);
-        inverse = rough_reciprocal(scale);
+        const Acc of_block = lane_tree<1, kBlockLanes>(largest[k], Largest{}).at[0];
+        scale = kScaleFormat == ScaleFormat::kFloat32 ? fp8_scale(of_block) : convert<float>(of_block);
+        inverse = kScaleFormat == ScaleFormat::kFloat32 ? rough_reciprocal(scale) : e8m0_inverse(scale);
+        if (tile.lane % kBlockLanes == 0 && tile.holds(k)) {
+          const u32 block = (tile.first_col + tile.col(k)) / kScaleBlock;
+          if constexpr (kScaleFormat == ScaleFormat::kE8M0Tiled) store_in_tiles(args, row, block, scale);
+          else row.write<ScaleOut>(args, scale, block);
+        }
       }
       ::store<Y>(args, tile, row, k, y[k] * convert<Acc>(inverse));
     }
   }
 
  private:
+  // The tiles are padded with zeros. The last block's thread writes those beside it, and the first rows' those below.
+  DEVICE static void store_in_tiles(const Args& args, const Row& row, u32 block, float scale) {
+    if (!row.live) return;
+    const u32 blocks = u32(args.cols) / (kScaleBlock ? kScaleBlock : 1);
+    const u32 end = blocks % 4 && block + 1 == blocks ? (blocks + 3) / 4 * 4 : block + 1;
+    const i64 own = row.position.offset(args.strides[ScaleOut::kSlot]);  // its strides count rows
+    char* const tiles = args.addresses[ScaleOut::kSlot];
+    store_e8m0(tiles + place_in_tiles(own, block, blocks), scale);
+    for (u32 at = block + 1; at < end; at++) store_e8m0(tiles + place_in_tiles(own, at, blocks), 0);
+    for (i64 below = own + args.rows; below < (args.rows + 127) / 128 * 128; below += args.rows)
+      for (u32 at = block; at < end; at++) store_e8m0(tiles + place_in_tiles(below, at, blocks), 0);
+  }
+
   const T& tile;
   typename T::Values y[T::kVectors];
-  Size largest[T::kVectors];
+  Size largest[T::kVectors];  // or the E8M0 scale that it needs
 };

@@ -19,6 +19,7 @@ template <int kSlotIndex, class F, Access kHow, bool kIsStreamed = false, bool k
 using Absent = Operand<0, float32, Access::kAbsent>;
 
 enum class Activation { kNone, kSilu, kSigmoid };
+enum class ScaleFormat { kFloat32, kE8M0, kE8M0Tiled };
 // What the staged path's sums along a row are for. Only rows far from zero take the refined mean and rstd.
 enum class Stage { kNone, kMean, kRstd, kMoments, kRefinedMean, kRefinedRstd, kScale, kGradient, kParameters };
 // Where a thread finds the columns that its own rotate with. See norm/rotation.cuh.

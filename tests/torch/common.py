@@ -105,11 +105,22 @@ def results(function, tensors):
     return y, *torch.autograd.grad(y, tensors, dy, allow_unused=True, materialize_grads=True)
 
 
+def mx_values(matrix, tiles):
+    """In float32, from the formula for where a scale lies."""
+    rows, cols = matrix.shape
+    r, c, across = torch.arange(rows)[:, None], torch.arange(cols) // 32, -(-cols // 128)
+    assert tiles.is_contiguous() and tiles.numel() == -(-rows // 128) * across * 512
+    places = (r // 128 * across + c // 4) * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4
+    return matrix.float() * torch.exp2(tiles.view(torch.uint8)[places].float() - 127)
+
+
 def scaled_mm(a, b, a_scale, b_scale, bias=None, result_scale=None, out_dtype=None, use_fast_accum=False):
     """Stands in for cuBLAS on the CPU, and asks for the layouts that torch asks for on a GPU."""
     assert a.is_contiguous() and b.t().is_contiguous() and a.shape[1] % 16 == b.shape[1] % 16 == 0
 
     def scaled(matrix, scale):
+        if scale.itemsize == 1:
+            return mx_values(matrix, scale)
         rows, cols = matrix.shape
         if scale.ndim and (cols % 128 or scale.shape[1] != cols // 128 or use_fast_accum):
             assert scale.shape == (rows, 1) and scale.is_contiguous() and out_dtype == torch.bfloat16

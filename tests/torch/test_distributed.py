@@ -7,6 +7,7 @@ import importlib.util
 import itertools
 import subprocess
 import sys
+import tempfile
 from unittest import mock
 
 import pytest
@@ -29,7 +30,7 @@ from .common import WRITTEN_OUT, fused, inputs, results, rotated, scaled_mm
 def sharded_tensors(mesh):
     device, is_split = mesh.device_type, mesh.size() > 1
     for operation, (axis, parameter_axes) in itertools.product(
-        sorted(WRITTEN_OUT.keys() - {"rotary"}), ((0, 1), (1, 2), (2, 1))
+        sorted(name for name in WRITTEN_OUT if "rota" not in name), ((0, 1), (1, 2), (2, 1))
     ):
         tensors = inputs(device, (5, 4, 8), parameter_axes=parameter_axes)
         placements = [Shard(axis)] * 2 + [Shard(0) if parameter_axes == 2 else Replicate()] * 2
@@ -193,7 +194,7 @@ def column_parallel_and_overlaps(mesh):
     """Both blocks, split by sequence, against themselves in one process."""
     size, rank, device, group = mesh.size(), mesh.get_local_rank(), mesh.device_type, mesh.get_group()
     overlaps = dict.fromkeys(("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad", "ub_bulk_dgrad"), True)
-    recipes = None, te.Float8CurrentScaling(), te.DelayedScaling(), te.Float8BlockScaling()
+    recipes = None, te.Float8CurrentScaling(), te.DelayedScaling(), te.Float8BlockScaling(), te.MXFP8BlockScaling()
     for kind, recipe, flags in itertools.product((te.LayerNormMLP, te.LayerNormLinear), recipes, ({}, overlaps)):
         options = {"params_dtype": torch.bfloat16, "device": device, "return_layernorm_output": True}
         whole = kind(128, 256, **options)
@@ -211,7 +212,7 @@ def column_parallel_and_overlaps(mesh):
             x.detach().chunk(size)[rank].requires_grad_(),
             dy.chunk(size, int(kind is te.LayerNormLinear))[rank],
         )
-        if flags and isinstance(recipe, te.Float8BlockScaling) and size > 1:
+        if flags and isinstance(recipe, (te.Float8BlockScaling, te.MXFP8BlockScaling)) and size > 1:
             with te.autocast(recipe=recipe), pytest.raises(NotImplementedError, match="ub_overlap_ag"):
                 part(local)
             continue
@@ -229,6 +230,26 @@ def column_parallel_and_overlaps(mesh):
         most = 0.12 if isinstance(recipe, te.Float8CurrentScaling) else 0.03
         for a, b in zip(found[1], wanted, strict=True):
             assert (a.float() - b).norm() < most * b.float().norm(), (kind, recipe, flags)
+
+
+def other_reductions(mesh):
+    """fc2's, in MXFP8 and in symmetric memory, against the group's own."""
+    options = {"params_dtype": torch.bfloat16, "device": mesh.device_type, "set_parallel_mode": True}
+    torch.manual_seed(mesh.get_local_rank())
+    x, is_split = torch.randn(32, 64).to(mesh.device_type, torch.bfloat16), mesh.size() > 1
+    block = te.LayerNormMLP(64, 128, tp_group=mesh.get_group(), sequence_parallel=True, **options)
+    with te.autocast(recipe=te.MXFP8BlockScaling()):
+        found, wanted = block(x, fp8_output=True).float(), block(x).float()
+    assert 0.01 < (found - wanted).norm() / wanted.norm() < 0.04 if is_split else found.equal(wanted)
+    assert block(x, fp8_output=True).equal(block(x))
+    block = te.LayerNormMLP(67, 128, tp_group=mesh.get_group(), **options)
+    for kind, rows in itertools.product(("one_shot", "two_shot"), (5, 3, 200)):
+        x = torch.randn(rows, 67).to(x)
+        block.symmetric_ar_type = None
+        wanted = results(lambda x, *_: block(x), [x.requires_grad_(), *block.parameters()])
+        block.symmetric_ar_type = kind
+        close(results(lambda x, *_: block(x), [x, *block.parameters()]), wanted)
+    assert len(_parallel._symmetric_buffers.get(mesh.get_group(), ())) == 3 * is_split
 
 
 def sharded_activations(mesh):
@@ -281,6 +302,74 @@ def megatron(mesh):
     parallel_state.destroy_model_parallel()
 
 
+def megatrons_spec(is_ours, **norms):
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer.identity_op import IdentityOp
+
+    spec = copy.deepcopy(get_gpt_layer_local_spec(**norms).submodules)
+    spec.input_layernorm = spec.pre_mlp_layernorm = IdentityOp if is_ours else ours.megatron.Norm
+    if is_ours:
+        spec.self_attention.submodules.linear_qkv = spec.mlp.submodules.linear_fc1 = ours.megatron.LayerNormLinear
+    return spec
+
+
+def megatrons_linear(mesh):
+    """A real layer, split over all ranks: the same first weights and results, and each other's checkpoints."""
+    from megatron.core import dist_checkpointing, parallel_state
+    from megatron.core.transformer import TransformerConfig, TransformerLayer
+
+    parallel_state.initialize_model_parallel(mesh.size())
+    sizes = {"num_layers": 1, "hidden_size": 32, "num_attention_heads": 2, "hidden_dropout": 0, "attention_dropout": 0}
+    sizes |= {"tensor_model_parallel_size": mesh.size(), "use_cpu_initialization": True}
+    x, mask = torch.randn(6, 2, 32, device=mesh.device_type), torch.ones(1, 1, 6, 6, device=mesh.device_type).triu(1)
+    gated = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "add_bias_linear": False}
+    renamed = {
+        "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
+        "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
+    }
+
+    def by_our_names(layer):
+        names = (
+            functools.reduce(lambda name, pair: name.replace(*pair), renamed.items(), name)
+            for name, _ in layer.named_parameters()
+        )
+        return dict(sorted(zip(names, layer.parameters(), strict=True)))
+
+    def moved(source, target):
+        folder = [tempfile.mkdtemp()]
+        dist.broadcast_object_list(folder)
+        metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+        dist_checkpointing.save(source.sharded_state_dict(metadata=metadata), folder[0])
+        target.load_state_dict(dist_checkpointing.load(target.sharded_state_dict(metadata=metadata), folder[0]))
+        close(by_our_names(target), by_our_names(source), rtol=0, atol=0)
+
+    for normalization, more in ("RMSNorm", gated), ("LayerNorm", {}):
+        config, layers = TransformerConfig(**sizes, **more, normalization=normalization), []
+        for is_ours in (False, True):
+            torch.manual_seed(1)
+            layers.append(TransformerLayer(config, megatrons_spec(is_ours, normalization=normalization)).to(x.device))
+        close(*map(by_our_names, layers), rtol=0, atol=0)
+        for source, target in layers, layers[::-1]:
+            for parameter in source.parameters():
+                parameter.data += 0.2 * torch.randn_like(parameter)
+            moved(source, target)
+        with mock.patch("megatron.core.tensor_parallel.get_cuda_rng_tracker"):
+            found = [
+                results(lambda *_, f=f: f(x, mask.bool())[0], [x.requires_grad_(), *by_our_names(f).values()])
+                for f in layers
+            ]
+            close(*found, rtol=1e-3, atol=1e-4)
+            with torch.no_grad(), te.autocast(recipe=te.DelayedScaling(amax_history_len=2)):
+                assert 0 < (layers[1](x, mask.bool())[0] - found[0][0]).norm() < 0.2 * found[0][0].norm()
+        marks = ("tensor_model_parallel", "partition_dim", "partition_stride", "allreduce")
+        theirs, mine = ([getattr(layer.mlp.linear_fc1.weight, mark) for mark in marks] for layer in layers)
+        assert theirs == mine
+    moved(layers[1], resumed := TransformerLayer(config, megatrons_spec(True)).to(x.device))
+    assert resumed.state_dict()["mlp.linear_fc1.fp8_amax_history"][0, :2].all()
+    moved(layers[1], layers[0])
+    parallel_state.destroy_model_parallel()
+
+
 @contextlib.contextmanager
 def stand_ins_for_a_gpu():
     """Torch's own fallbacks for its overlapped GEMMs, ours for cuBLAS, and what Megatron asks of CUDA."""
@@ -290,7 +379,14 @@ def stand_ins_for_a_gpu():
     def gather(tensor, *rest, bytewise=collectives.all_gather_into_tensor):  # gloo has no FP8
         return collectives.wait_tensor(bytewise(tensor.view(torch.uint8), *rest)).view(tensor.dtype)
 
+    def all_reduce(tensor, _, group_name):
+        dist.all_reduce(tensor)
+        return tensor
+
     with (
+        mock.patch.object(_parallel, "symmetric_operator", lambda name, group: all_reduce),
+        mock.patch.object(_parallel, "symmetric_buffer", lambda size, like, group: like.new_zeros(size)),
+        mock.patch("torch.cuda.synchronize"),
         mock.patch.object(collectives, "all_gather_into_tensor", gather),
         mock.patch.object(_gemm, "symmetric_operator", lambda name, group: getattr(fallbacks, f"_{name}_fallback")),
         mock.patch.object(_parallel.Parallel, "check_overlap"),
@@ -334,15 +430,20 @@ def main(place, rank, size, store):
     everywhere = [sharded_tensors, data_parallel, patching, sequence_parallel, tensor_parallel]
     on_kernels = [fusing] * (torch.__version__ >= "2.7") + [column_parallel_and_overlaps] * (torch.__version__ >= "2.9")
     has_megatron = bool(importlib.util.find_spec("megatron")) and hasattr(torch.jit, "script")  # which it imports
-    on_kernels += [sharded_activations] + [megatron] * has_megatron
+    on_kernels += [sharded_activations, other_reductions] + [megatron, megatrons_linear] * has_megatron
     checks = {
         "emulator": {"formula": everywhere, "emulator": everywhere + on_kernels},
         "gpu": {"gpu": everywhere + on_kernels},
-        "gpu-gloo": {"gpu": [column_parallel_and_overlaps, sharded_activations]},
+        "gpu-gloo": {"gpu": [column_parallel_and_overlaps, sharded_activations, other_reductions]},
     }
     for each, those in checks[place].items():
         for check in those:
-            needs_gpu = place == "emulator" and check in (column_parallel_and_overlaps, megatron)
+            needs_gpu = place == "emulator" and check in (
+                column_parallel_and_overlaps,
+                other_reductions,
+                megatron,
+                megatrons_linear,
+            )
             with installed(each), stand_ins_for_a_gpu() if needs_gpu else contextlib.nullcontext():
                 torch.manual_seed(0)
                 check(mesh)

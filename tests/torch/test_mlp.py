@@ -241,8 +241,8 @@ def test_initialisation_and_state_dicts():
 @pytest.mark.parametrize(
     "options",
     [
-        *({name: True} for name in ("fp8_output", "fp8_grad")),
-        {"symmetric_ar_type": "one_shot"},
+        {"symmetric_ar_type": "multimem_all_reduce"},
+        {"symmetric_ar_type": "ring"},
         {"activation": "tanh"},
         {"activation_params": {"limit": 1.0}},
         {"normalization": "BatchNorm"},

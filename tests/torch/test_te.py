@@ -58,9 +58,53 @@ def test_megatrons_norm_follows_its_config():
     norm = ours.megatron.Norm(config=config, hidden_size=8, eps=0.5)
     assert (type(norm), norm.eps, norm.weight.dtype) == (te.RMSNorm, 0.5, BF16)
     assert norm.weight.sequence_parallel and norm.zero_centered_gamma and norm.memory_efficient
+    assert norm.weight.is_rmsnorm_weight and copy.deepcopy(norm).weight.is_rmsnorm_weight
+    config.normalization = "LayerNorm"
+    assert not hasattr(ours.megatron.Norm(config, 8).weight, "is_rmsnorm_weight")
     config.normalization = "L2Norm"
     with pytest.raises(ValueError, match="normalization is 'L2Norm'"):
         ours.megatron.Norm(config, 8)
+
+
+@pytest.mark.parametrize("place", ["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_resetting_gives_meta_parameters_memory_on_the_gpu(place, monkeypatch):
+    asked, to_empty = [], torch.nn.Module.to_empty
+
+    def recorded(module, device, recurse):
+        asked.append(device)
+        return to_empty(module, device=device if place == "gpu" else "cpu", recurse=recurse)
+
+    monkeypatch.setattr(torch.nn.Module, "to_empty", recorded)
+    with te.quantized_model_init():
+        quantized = te.LayerNormLinear(8, 16, device="meta")
+    for module in te.RMSNorm(8, device="meta"), te.LayerNormMLP(8, 16, device="meta"), quantized:
+        module.reset_parameters(defer_init=True)
+        assert all(each.is_meta for each in module.parameters())
+        module.reset_parameters()
+        assert next(module.parameters()).eq(1).all() and all(each.isfinite().all() for each in module.parameters())
+    assert asked == ["cuda"] * 3 and 0.01 < quantized.weight.std() < 0.04 and quantized.weight.tensor_model_parallel
+
+
+def test_an_unsplit_bias_is_not_marked_as_split():
+    assert not hasattr(linear("cpu")[0].bias, "tensor_model_parallel")
+    assert linear("cpu", parallel_mode="column")[0].bias.tensor_model_parallel
+
+
+def test_what_can_be_asked_of_recipes_and_of_the_gpu():
+    questions = "delayed float8_current_scaling float8_per_tensor_scaling float8_block_scaling mxfp8 nvfp4 custom"
+    recipes = te.DelayedScaling(), te.get_default_recipe(), te.Float8BlockScaling(), te.MXFP8BlockScaling()
+    found = [[number for number, name in enumerate(questions.split()) if getattr(each, name)()] for each in recipes]
+    assert found == [[0, 2], [1, 2], [3], [4]]
+    assert (te.Format.HYBRID.value.max_fwd, te.Format.HYBRID.value.max_bwd) == (448, 57344)
+    assert te.Float8CurrentScaling(fp8_gemm_fprop=te.MMParams(use_split_accumulator=True)).scaling().is_fast[0] is False
+    is_there = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
+    assert te.is_fp8_available() is is_there and bool(te.is_fp8_available(return_reason=True)[1]) is not is_there
+
+
+def test_activation_params_may_be_a_tuple():
+    for given in (2.0, 1.5), (("alpha", 1.5), ("limit", 2.0)):
+        block = te.LayerNormMLP(8, 8, activation="clamped_swiglu", activation_params=given, device="cpu")
+        assert block.activation_params == {"limit": 2.0, "alpha": 1.5}
 
 
 def test_the_names_can_be_found():
@@ -113,10 +157,10 @@ def test_layer_norm_linear(device, options, keys, returns):
         (lambda: linear("cpu", parameters_split={"q": 5}), "add up to out_features"),
         (lambda: linear("cpu", parameters_split="qk"), "parameters_split"),
         (lambda: linear("cpu", parameters_split=["q", "k"], fuse_wgrad_accumulation=True), "must be whole"),
-        (lambda: linear("cpu", symmetric_ar_type="two_shot"), "symmetric_ar_type"),
+        (lambda: linear("cpu", symmetric_ar_type="multimem_all_reduce"), "symmetric_ar_type"),
         (lambda: (made := linear("cpu"))[0](made[1], None, True), "fp8_output"),
-        (lambda: te.autocast(recipe=type("MXFP8BlockScaling", (), {})()), "recipe is a MXFP8BlockScaling"),
-        (lambda: te.fp8_autocast(True, True), "calibrating"),
+        (lambda: te.autocast(recipe=type("NVFP4BlockScaling", (), {})()), "recipe is a NVFP4BlockScaling"),
+        (lambda: te.MXFP8BlockScaling(enable_2d_quantization=True), "enable_2d_quantization"),
         (lambda: te.DelayedScaling(fp8_format=te.Format.E5M2), "fp8_format"),
         (lambda: te.DelayedScaling(amax_compute_algo="mean"), "amax_compute_algo"),
         (lambda: te.Float8BlockScaling(w_block_scaling_dim=1), "w_block_scaling_dim"),
@@ -196,7 +240,7 @@ def step(block, x, recipe, call=lambda block, x: block(x)):
     return y, *(leaf.grad for leaf in leaves)
 
 
-RECIPES = [te.Float8CurrentScaling(True, te.Format.E4M3), te.DelayedScaling(margin=1)]
+RECIPES = [te.Float8CurrentScaling(True, te.Format.E4M3), te.DelayedScaling(margin=1), te.MXFP8BlockScaling()]
 RECIPES += [pytest.param(te.Float8BlockScaling(), marks=needs_block_gemms)]
 
 
@@ -367,16 +411,31 @@ def test_an_eager_checkpoint_recomputes_a_compiled_block_in_fp8(fp8_device, reci
         close(train(again, checkpointed), train(plain, lambda context: context(plain)(x)), rtol=0, atol=0)
 
 
-def test_a_compiled_recomputation_on_new_weight_tensors_is_refused(fp8_device):
-    """FSDP1 makes them anew for backward, so nothing tells which forward this one repeats."""
+def test_a_compiled_recomputation_on_new_weight_tensors(fp8_device):
+    """FSDP1 makes them anew for backward."""
     block, x = build(fp8_device, 64, 96, 0.1, params_dtype=BF16)
     torch.compiler.reset()
-    compiled = torch.compile(block, backend="aot_eager")
-    with te.autocast():
+    compiled, wanted = torch.compile(block, backend="aot_eager"), step(block, x, None)[1]
+
+    def renewed(_, x):
         y = checkpoint(compiled, x, use_reentrant=False)
-    block.layer_norm_weight = copy.deepcopy(block.layer_norm_weight)
-    with pytest.raises(RuntimeError, match="enter the FP8 context inside the checkpoint"):
-        y.sum().backward()
+        block.layer_norm_weight = copy.deepcopy(block.layer_norm_weight)
+        return y
+
+    close(step(block, x, None, renewed)[1], wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_that_is_compiled_with_the_block(fp8_device, is_reentrant):
+    block, x = build(fp8_device, 64, 96, 0.1, params_dtype=BF16)
+    torch.compiler.reset()
+
+    def twice(block, x):
+        return block(checkpoint(block, block(x), use_reentrant=is_reentrant))
+
+    compiled = torch.compile(twice, backend="aot_eager", fullgraph=True)
+    compiled(block, x)  # without FP8, so that the operator has run in two ways
+    close(step(block, x, None, compiled)[:2], step(block, x, None, twice)[:2], rtol=0, atol=0)
 
 
 def test_delayed_scaling_breaks_the_graph_and_keeps_its_results(fp8_device):

@@ -5,15 +5,19 @@ the recomputation took another route, backward would get wrong tensors with no e
 """
 
 import collections
+import itertools
 import weakref
 from collections.abc import Hashable
 from typing import Any
+
+from torch.autograd.function import FunctionCtx
 
 from . import internals
 
 _Choices = dict[Hashable, list[Any]]  # for each chooser, in the order of its calls
 _choices: weakref.WeakKeyDictionary[Any, _Choices] = weakref.WeakKeyDictionary()  # by torch's record of the forward
 _calls: weakref.WeakKeyDictionary[Any, collections.Counter[Hashable]] = weakref.WeakKeyDictionary()  # by recomputation
+_recomputations: weakref.WeakKeyDictionary[Any, "_Recomputation"] = weakref.WeakKeyDictionary()  # each record's last
 
 
 class Checkpoint:
@@ -22,7 +26,7 @@ class Checkpoint:
     def __init__(self, record: object, hook: object, is_recomputing: bool) -> None:
         self._choices = _choices.setdefault(record, {})
         self._hook = hook  # each recomputation has its own
-        self.is_recomputing = is_recomputing
+        self.is_recomputing, self.is_reentrant = is_recomputing, isinstance(record, FunctionCtx)
 
     def remember(self, chooser: Hashable, choice: object) -> None:
         self._choices.setdefault(chooser, []).append(choice)
@@ -46,3 +50,37 @@ def current() -> Checkpoint | OtherHooks | None:
         return None
     found = internals.checkpoint_of(hook)
     return OtherHooks() if found is None else Checkpoint(found[0], hook, is_recomputing=found[1])
+
+
+class _Recomputation:
+    """It tells one from the next, where a graph is retained and goes backward again."""
+
+    def __init__(self) -> None:
+        self.backward_pass = internals.backward_pass()
+
+
+def around() -> tuple[list[Checkpoint], Checkpoint | None]:
+    """All whose forward is running, reentrant ones too; and the one whose recomputation they are running in.
+
+    Each must remember a choice that decides results and not only a route. That includes one that was just recalled.
+    """
+    hook, is_backward = internals.packing_hook(), internals.backward_pass() is not None
+    if hook is None and not is_backward and not internals.is_in_function_forward():
+        return [], None
+    # A checkpoint that module hooks begin has no frame on the stack.
+    innermost = [found] if hook is not None and (found := internals.checkpoint_of(hook)) and not found[1] else []
+    # A decorator may hide a function's backward.
+    outermost = [(node, True)] if (node := internals.running_node()) is not None and _has_choices(node) else []
+    begun: dict[object, Checkpoint] = {}
+    for record, is_recomputing in itertools.chain(innermost, internals.checkpoints_on_the_stack(), outermost):
+        if not is_recomputing:
+            begun.setdefault(record, Checkpoint(record, None, is_recomputing=False))
+            continue
+        if record not in _recomputations or _recomputations[record].backward_pass != internals.backward_pass():
+            _recomputations[record] = _Recomputation()
+        return [*begun.values()], Checkpoint(record, _recomputations[record], is_recomputing=True)
+    return [*begun.values()], None
+
+
+def _has_choices(node: object) -> bool:
+    return isinstance(node, FunctionCtx) and node in _choices

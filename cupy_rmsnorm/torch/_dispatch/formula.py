@@ -93,12 +93,18 @@ class TorchFormula(Formula[Tensor]):  # type: ignore[type-var]
     def clip(self, values: Tensor, least: float, most: float | None = None) -> Tensor:
         return values.clamp(least, most)
 
-    def largest(self, values: Tensor, axes: tuple[int, ...]) -> Tensor:
-        return values.abs().nan_to_num(0.0).amax(axes, keepdim=True)
+    def padded(self, matrix: Tensor, rows: int, cols: int) -> Tensor:
+        return F.pad(matrix, (0, cols, 0, rows))
 
-    def power_of_two_above(self, largest: Tensor, limit: float) -> Tensor:
+    def largest(self, values: Tensor, axes: tuple[int, ...], counts_all: bool = False) -> Tensor:
+        return (values if counts_all else values.nan_to_num(0.0)).abs().amax(axes, keepdim=True)
+
+    def exponent_above(self, largest: Tensor, limit: float) -> Tensor:
         (mantissa, exponent), (most, limits_exponent) = torch.frexp(largest), math.frexp(limit)
-        return torch.exp2((exponent + (mantissa > most) - limits_exponent).float())
+        return (exponent + (mantissa > most) - limits_exponent).float()
+
+    def power_of_two(self, exponent: Tensor) -> Tensor:
+        return torch.exp2(exponent)
 
     def divided(self, values: Tensor, scale: Tensor) -> Tensor:
         """By the reciprocal, as in the kernels."""
@@ -111,6 +117,8 @@ class TorchFormula(Formula[Tensor]):  # type: ignore[type-var]
             return self.as_gradients(names, self.backward(names, *self.saved_xhat()))
         found = self.forward()
         dtypes = {"y": self.options.fp8_dtype or self.out_dtype, "normalized": self.out_dtype}
+        if self.options.scale_format != "float32":
+            dtypes["scale_out"] = "uint8"
         for name in names:
             if OPERANDS[name].role is Role.STATISTIC and not self.options.groups:
                 found[name] = found[name].squeeze(self.axes)

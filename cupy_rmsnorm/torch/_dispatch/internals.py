@@ -8,6 +8,7 @@ import operator
 import os
 import re
 import sys
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -66,17 +67,6 @@ def backward_pass() -> int | None:
     """A number for the one that is running on this thread."""
     number = torch._C._current_graph_task_id()
     return None if number < 0 else number
-
-
-def next_node_number() -> int:
-    """Autograd numbers a thread's nodes as it records them."""
-    return int(torch.autograd._get_sequence_nr())
-
-
-def running_node() -> tuple[int, bool]:
-    """The number of the one that backward is in, and whether it is a reentrant checkpoint's, of whichever library."""
-    node = torch._C._current_autograd_node()
-    return (next_node_number(), False) if node is None else (node._sequence_nr(), "checkpoint" in node.name().lower())
 
 
 def is_in_function_forward() -> bool:
@@ -152,6 +142,30 @@ def checkpoint_of(hook: Callable[..., object]) -> tuple[object, bool] | None:
     return None
 
 
+def checkpoints_on_the_stack() -> Iterator[tuple[object, bool]]:
+    """From the innermost out: torch's record of each one's forward, and whether this recomputes it.
+
+    Any autograd function counts as a reentrant checkpoint, whose record is its `ctx`.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        code = frame.f_code
+        if code.co_name in ("forward", "backward"):
+            first = code.co_varnames[0] if code.co_argcount else "self"
+            if first != "self" and isinstance(ctx := frame.f_locals.get(first), torch.autograd.function.FunctionCtx):
+                yield ctx, code.co_name == "backward"
+        elif frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            waiting = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+            if code.co_name == "unpack_hook" and "frame" in code.co_freevars:
+                yield frame.f_locals["frame"], True
+            elif waiting is not None and "new_frame" in waiting.f_locals:
+                yield waiting.f_locals["new_frame"], False
+
+
+def running_node() -> object:
+    """The one that backward is in. That of an autograd function is its `ctx`."""
+    return torch._C._current_autograd_node()
+
+
 # ---- Tensors and modules.
 
 
@@ -172,6 +186,29 @@ def inner_tensors(tensor: Any) -> list[Tensor]:
         return [tensor]
     held = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return [inner for each in held if isinstance(each, Tensor) for inner in inner_tensors(each)]
+
+
+def new_wrapper(cls: type[_F], like: Tensor, device: torch.device) -> _F:
+    """A tensor of the subclass with like's dtype and geometry, and no memory of its own."""
+    geometry = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)  # type: ignore[type-var]
+
+
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+def written_arguments(overload: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
+    """Those that an operator writes into, with lists flattened. A collective's schema does not say, so all count."""
+    schema = overload._schema
+    is_collective = overload.namespace == "c10d"
+    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | dict(kwargs)
+    names = [each.name for each in schema.arguments if is_collective or (each.alias_info and each.alias_info.is_write)]
+    return torch.utils._pytree.tree_leaves([given.get(name) for name in names])
+
+
+def map_tensors(cls: type[_F], change: Callable[[_F], object], tree: Any) -> Any:
+    """The lists, tuples and dicts, with each tensor of that class changed."""
+    return torch.utils._pytree.tree_map_only(cls, change, tree)
 
 
 def ragged_axis(jagged: Any) -> int:
@@ -205,12 +242,21 @@ def scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, **options:
 
 
 def symmetric_operator(name: str, group: "ProcessGroup") -> Callable[..., Any]:
-    """One of torch's GEMMs that overlap a collective."""
+    """One of torch's collectives on symmetric memory, or of its GEMMs that overlap one."""
     from torch.distributed import _symmetric_memory
 
     if torch.__version__ < "2.9":
         _symmetric_memory.enable_symm_mem_for_group(group.group_name)
     return getattr(torch.ops.symm_mem, name)  # type: ignore[no-any-return]
+
+
+def symmetric_buffer(size: int, like: Tensor, group: "ProcessGroup") -> Tensor:
+    """A flat tensor that every rank of the group can read. They must all ask for it at once."""
+    from torch.distributed import _symmetric_memory
+
+    buffer: Tensor = _symmetric_memory.empty(size, dtype=like.dtype, device=like.device)
+    _symmetric_memory.rendezvous(buffer, group.group_name)
+    return buffer
 
 
 @functools.cache

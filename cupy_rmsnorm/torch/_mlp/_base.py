@@ -19,11 +19,13 @@ from ._context import Context, state
 from ._delayed import Amaxes
 from ._delivery import Delivery
 from ._function import BlockCall, BlockFunction, joined, without_autocast
-from ._gemm import Group
-from ._parallel import Parallel
+from ._gemm import NO_OVERLAP, Group
+from ._kept import is_captured
+from ._parallel import Parallel, checked_all_reduce
 from ._parameters import WithParameters
-from ._precision import precision_for
-from ._recipes import DelayedScaling, read_scaling, refuse
+from ._precision import Microscaled, precision_for
+from ._quantized_weight import QuantizedWeight
+from ._recipes import DelayedScaling, read_scaling
 
 _OVERLAPS = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad")
 
@@ -33,7 +35,8 @@ class Base(WithParameters):
 
     activation: str | None = None
     activation_params: dict[str, float] | None = None
-    checkpoint = ub_overlap_ag = ub_overlap_rs = ub_overlap_rs_dgrad = False
+    symmetric_ar_type: str | None = None
+    checkpoint = fp8_output = ub_overlap_ag = ub_overlap_rs = ub_overlap_rs_dgrad = False
     fsdp_group: "Group | None" = None
     eps: float
     normalization: str
@@ -68,12 +71,11 @@ class Base(WithParameters):
             for step in (*self._deferred.pop(0), *self._wgrad_hooks):
                 step()
 
-    def _forward(self, inp: Tensor, is_first_microbatch: bool | None, fp8_output: bool, fp8_grad: bool) -> Any:
-        refuse(fp8_output=fp8_output, fp8_grad=fp8_grad)
+    def _forward(self, inp: Tensor, is_first_microbatch: bool | None, fp8_output: bool = False) -> Any:
         if is_compiling() and self._fits_the_operator():
             output, normalised, bias = self._by_operator(inp)
         else:
-            output, normalised, bias = self._by_function(inp, is_first_microbatch)
+            output, normalised, bias = self._by_function(inp, is_first_microbatch, fp8_output or self.fp8_output)
         if bias is None:
             bias = output.new_empty(0)
         elif not self.return_bias:
@@ -90,7 +92,9 @@ class Base(WithParameters):
         # Once it has taken a step with delayed scaling, any call may be a checkpoint's recomputation of one.
         is_delayed = "delayed" in (state.context.scaling or "") or (self._amaxes is not None and not is_exporting())
         has_state = self.fuse_wgrad_accumulation or self.delay_wgrad_compute or is_delayed
-        return not (has_state or self._stores_fp8 or self._is_parallel or self.fsdp_group is not None)
+        return not (
+            has_state or self._stores_fp8 or self._storage.kind or self._is_parallel or self.fsdp_group is not None
+        )
 
     def _by_operator(self, inp: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         parameters = self._present()
@@ -108,13 +112,17 @@ class Base(WithParameters):
         return found[0], found[1] if self.return_layernorm_output else None, None if bias is None else bias.to(dtype)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _by_function(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
+    def _by_function(self, inp: Tensor, is_first_microbatch: bool | None, fp8_output: bool) -> Any:
         parameters = self._present()
-        for _, name, tensor in [("inp", "inp", inp), *parameters]:
+        for role, name, tensor in [("inp", "inp", inp), *parameters]:
+            if isinstance(tensor, QuantizedWeight) and role in self._WEIGHTS:
+                tensor = tensor.parts()[0]
             if not is_plain(tensor) or tensor.is_meta:
                 raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor with memory")
             check_storage(name, tensor)
         block = self._block(inp, self._checked_dtype(inp, parameters), parameters, is_first_microbatch)
+        if fp8_output and isinstance(block.precision, Microscaled):
+            block = block._replace(parallel=block.parallel._replace(quantizes_output=block.parallel.splits_sequence))
         roles, _, tensors = zip(*parameters, strict=True)
         with without_autocast(inp):
             return BlockFunction.apply(block, ("inp", *roles), inp, *tensors)
@@ -135,13 +143,17 @@ class Base(WithParameters):
             raise TypeError(f"inp has dtype {inp.dtype}; outside autocast it must be {name}'s, {like.dtype}")
         return inp.dtype
 
-    def _parallel(self) -> Parallel:
+    def _parallel(self, inp: Tensor, dtype: torch.dtype) -> Parallel:
         if not self._is_parallel:
             return Parallel()
         if self.tp_group is None:
             raise RuntimeError(f"tp_size is {self.tp_size}, but there is no tp_group; call set_tensor_parallel_group")
-        overlaps = (bool(getattr(self, name)) and self.sequence_parallel for name in _OVERLAPS)
-        return Parallel(self.tp_group, self.tp_size, self.sequence_parallel, *overlaps)
+        gather, scatter, gradient = (bool(getattr(self, name)) and self.sequence_parallel for name in _OVERLAPS)
+        parallel = Parallel(self.tp_group, self.tp_size, self.sequence_parallel, gather, scatter, gradient)
+        if self.symmetric_ar_type is not None and self.activation and not self.sequence_parallel:
+            parallel = parallel._replace(all_reduce=checked_all_reduce(self.symmetric_ar_type))
+            parallel.check_symmetric(inp, dtype)
+        return parallel
 
     def _block(
         self,
@@ -150,12 +162,13 @@ class Base(WithParameters):
         parameters: list[tuple[str, str, Tensor]],
         is_first_microbatch: bool | None,
     ) -> BlockCall:
-        parallel, sizes = self._parallel(), self._fp8_sizes()
+        parallel, sizes = self._parallel(inp, dtype), self._fp8_sizes()
         trained = [name for role, name, each in parameters if role in self._WEIGHTS and each.requires_grad]
         if trained and torch.is_grad_enabled():
             if self._stores_fp8:
                 raise RuntimeError(
-                    f"{trained[0]} was made under fp8_model_init, and cannot be trained; call its requires_grad_(False)"
+                    f"{trained[0]} was made under fp8_model_init, and cannot be trained; call its "
+                    "requires_grad_(False), or build the block under quantized_model_init"
                 )
             ranks = parallel.size if parallel.splits_sequence else 1
             sizes["inp's number of tokens"] = inp.shape[:-1].numel() * ranks
@@ -164,9 +177,9 @@ class Base(WithParameters):
 
         def precision_in(context: Context) -> Any:
             scaling = read_scaling(context.scaling)
-            for name in (name for name, is_on in zip(_OVERLAPS, parallel[3:], strict=True) if is_on):
-                if scaling and scaling.kind == "block":
-                    raise NotImplementedError(f"{name} is True; torch's overlapped GEMMs have no block scaling")
+            for name in (name for name, is_on in zip(_OVERLAPS, parallel.overlaps, strict=True) if is_on):
+                if scaling and scaling.kind in ("block", "mx"):
+                    raise NotImplementedError(f"{name} is True; {NO_OVERLAP}")
                 parallel.check_overlap(name, inp)
             return precision_for(inp, dtype, scaling, sizes)
 
@@ -174,12 +187,14 @@ class Base(WithParameters):
             precision_in(context)  # a call that is refused must not take a step
             return self._next_scales(context, parallel, inp.device)
 
-        step, is_recomputation = self._fp8_history.step(advance)
+        step, is_recomputation = self._fp8_steps.take(advance)
         precision = precision_in(step.context)
         if step.scales is not None:
             precision.begin(self._amaxes, step.scales, is_recomputation)
+            if is_captured(step.scales):
+                self._captured_scales.append(step.scales)
         if is_first_microbatch is not False:
-            self._fp8_weights = {}
+            self._fp8_weights.expire()
         precision.kept = None if is_first_microbatch is None else self._fp8_weights
         precision.stored_scales = self._stored_scales()
         norm = {"eps": self.eps, "weight_offset": float(self.zero_centered_gamma), "out_dtype": dtype}
@@ -204,5 +219,6 @@ class Base(WithParameters):
         # Ranks that gather each other's FP8 rows need the same scales.
         if parallel.splits_sequence and parallel.group not in groups:
             groups.append(parallel.group)
-        self._amaxes = Amaxes.fitted(self._amaxes, recipe.amax_history_len, device)
+        self._amaxes = self._amaxes or Amaxes(recipe.amax_history_len, device)
+        self._amaxes.fit(recipe.amax_history_len, device)
         return self._amaxes.advance(recipe, groups)

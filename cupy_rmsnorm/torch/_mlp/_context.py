@@ -1,18 +1,15 @@
-"""The context managers, and what they mean when a checkpoint runs a forward again during backward."""
+"""The context managers: how blocks compute, and how those that are built keep their weights."""
 
-import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._dispatch import internals
 from ._gemm import Group
-from ._recipes import Recipe, Scaling, checked_recipe, refuse
+from ._recipes import DelayedScaling, Recipe, checked_recipe
 
 
 class Context(NamedTuple):
@@ -20,14 +17,17 @@ class Context(NamedTuple):
     recipe: Recipe | None = None
     group: "Group | None" = None
     entry: object = None  # tells one `with` from the next
-    since: int = 0  # autograd's next node, when this came into force
     entered_in: int | None = None  # the backward pass that was running then
-    is_in_function: bool = False  # whether that was in an autograd function's forward, as a reentrant checkpoint's
+
+
+class Storage(NamedTuple):
+    kind: Literal["frozen", "trained"] | None = None  # of FP8 weights. None: in the parameters' dtype
+    preserves: bool = False  # a copy of their first values, before they were quantised
 
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.context, self.stores_fp8 = Context(), False
+        self.context, self.storage = Context(), Storage()
 
 
 state = _State()
@@ -37,7 +37,8 @@ class autocast(contextlib.ContextDecorator):
     """The blocks' GEMMs run in FP8 in here, and so does the backward of what ran in here, checkpointed or not.
 
     `recipe` defaults to current scaling. Delayed scaling takes one step each time that this is entered, and takes the
-    largest magnitudes over `amax_reduction_group`, which defaults to every rank.
+    largest magnitudes over `amax_reduction_group`, which defaults to every rank. With `calibrating` and not `enabled`,
+    the GEMMs keep their precision, and delayed scaling only takes note of their operands' magnitudes.
     """
 
     __module__ = "cupy_rmsnorm.torch.te"
@@ -46,15 +47,24 @@ class autocast(contextlib.ContextDecorator):
         self, enabled: bool = True, calibrating: bool = False, recipe: Recipe | None = None,
         amax_reduction_group: "Group | None" = None, _graph: bool = False,
     ) -> None:  # fmt: skip
-        refuse(calibrating=calibrating)
-        self.recipe, self.group = checked_recipe("recipe", recipe) if enabled else None, amax_reduction_group
+        self.recipe, self.group = (
+            checked_recipe("recipe", recipe) if enabled or calibrating else None,
+            amax_reduction_group,
+        )
+        self.calibrates = not enabled and isinstance(self.recipe, DelayedScaling)  # the others keep nothing
+        if not (enabled or self.calibrates):
+            self.recipe = None
 
     def __enter__(self) -> None:
-        scaling = None if self.recipe is None else _text(*self.recipe.scaling())
-        state.context = _Entered(Context(scaling, self.recipe, self.group), state.context).stamped()
+        scaling = None
+        if self.recipe is not None:
+            kind, *rest = self.recipe.scaling()
+            scaling = _text("delayed_calibration" if self.calibrates else kind, *rest)
+        entered_in = None if is_dynamo_compiling() else internals.backward_pass()
+        state.context = Context(scaling, self.recipe, self.group, _Entry(state.context), entered_in)
 
     def __exit__(self, *_: object) -> None:
-        state.context = state.context.entry.left()  # type: ignore[attr-defined]
+        state.context = state.context.entry.outer  # type: ignore[attr-defined]
 
 
 @internals.constant_under_dynamo
@@ -62,18 +72,9 @@ def _text(*scaling: object) -> str:
     return repr(scaling)
 
 
-class _Entered:
-    def __init__(self, inner: Context, outer: Context) -> None:
-        self.inner, self.outer = inner, outer
-
-    def stamped(self) -> Context:
-        if is_dynamo_compiling():
-            return Context(self.inner.scaling, self.inner.recipe, self.inner.group, self)
-        now = internals.next_node_number(), internals.backward_pass(), internals.is_in_function_forward()
-        return Context(*self.inner[:3], self, *now)
-
-    def left(self) -> Context:
-        return self.outer if is_dynamo_compiling() else self.outer._replace(since=internals.next_node_number())
+class _Entry:
+    def __init__(self, outer: Context) -> None:
+        self.outer = outer
 
 
 def fp8_autocast(
@@ -81,79 +82,36 @@ def fp8_autocast(
     _graph: bool = False,
 ) -> autocast:  # fmt: skip
     """`te.autocast` by its older name. The blocks' GEMMs run in FP8 in here, with current scaling by default."""
-    return autocast(enabled, calibrating, checked_recipe("fp8_recipe", fp8_recipe) if enabled else None, fp8_group)
+    recipe = checked_recipe("fp8_recipe", fp8_recipe) if enabled or calibrating else None
+    return autocast(enabled, calibrating, recipe, fp8_group)
+
+
+@contextlib.contextmanager
+def quantized_model_init(
+    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
+) -> Iterator[None]:
+    """Blocks that are built in here keep their weights in e4m3, whatever the recipe, and those can be trained.
+
+    Such a weight shows `params_dtype`, and whatever is written into it is quantised again. With
+    `preserve_high_precision_init_val`, its `get_high_precision_init_val()` gives its first values unquantised, on the
+    host, until `clear_high_precision_init_val()` is called.
+    """
+    checked_recipe("recipe", recipe)
+    yield from _storing(Storage("trained", preserve_high_precision_init_val) if enabled else Storage())
 
 
 @contextlib.contextmanager
 def fp8_model_init(
     enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
 ) -> Iterator[None]:
-    """Blocks that are built in here keep their weights in e4m3, whatever the recipe. Those cannot be trained."""
-    refuse(preserve_high_precision_init_val=preserve_high_precision_init_val)
+    """As `quantized_model_init`, but the weights are plain tensors of dtype float8_e4m3fn, and cannot be trained."""
     checked_recipe("recipe", recipe)
-    outer, state.stores_fp8 = state.stores_fp8, enabled
+    yield from _storing(Storage("frozen", preserve_high_precision_init_val) if enabled else Storage())
+
+
+def _storing(storage: Storage) -> Iterator[None]:
+    outer, state.storage = state.storage, storage
     try:
         yield
     finally:
-        state.stores_fp8 = outer
-
-
-class Fp8Step(NamedTuple):
-    context: Context
-    scales: Any = None  # delayed scaling's; or for the operator, the set of scalings that it ran with
-
-
-class Fp8History:
-    """The contexts that one block has run in. A recomputation must repeat the forward that it stands for."""
-
-    def __init__(self) -> None:
-        self._steps: collections.deque[Fp8Step] = collections.deque(maxlen=256)
-
-    def step(self, advance: Callable[[Context], object]) -> tuple[Fp8Step, bool]:
-        """This call's, and whether it is a recomputation. `advance` gives the scales for a context that is new."""
-        context, running, steps = state.context, internals.backward_pass(), self._steps
-        if running is None or not steps:
-            if not steps or steps[-1].context.entry is not context.entry:
-                steps.append(Fp8Step(context, advance(context)))
-            return steps[-1], False
-        node, is_reentrant = internals.running_node()
-        found = next((each for each in reversed(steps) if each.context.since <= node), steps[0])
-        if context.entered_in == running:  # the checkpointed code has entered it again
-            # A reentrant checkpoint's node is made before its forward runs, and any other's nodes during it.
-            later = [each for each in steps if each.context.since > node and each.context.is_in_function]
-            candidates = [*later, found] if is_reentrant else [found]
-            alike = [each for each in candidates if each.context.scaling == context.scaling]
-            found = alike[0] if alike else Fp8Step(context, advance(context))
-        return found, True
-
-
-_operators_histories = WeakTensorKeyDictionary()  # by the norm's weight: blocks that are built alike share one graph
-_operators_scalings: set[Scaling | None] = set()
-
-
-def scaling_to_run(weight: Tensor, traced: Scaling | None) -> Scaling | None:
-    """The operator's scaling. Compiled code reads the context as it stands, and a checkpoint recomputes outside it."""
-    running, context = internals.backward_pass(), state.context
-    _operators_scalings.add(traced)
-    if weight not in _operators_histories:
-        is_recomputation = running not in (None, context.entered_in) and internals.is_in_function_forward()
-        if is_recomputation and traced is None and len(_operators_scalings) > 1:
-            raise RuntimeError(_LOST_CONTEXT.format(why="its weights are not the tensors that its forward had"))
-        _operators_histories[weight] = Fp8History()
-    (_, scalings), is_recomputation = _operators_histories[weight].step(lambda _: {traced})
-    if not is_recomputation:
-        scalings.add(traced)
-    if traced in scalings:
-        return traced
-    # Any other checkpoint keeps the backward of the first run, and takes only tensors from this one.
-    if internals.running_node()[1]:
-        raise RuntimeError(_LOST_CONTEXT.format(why="the checkpoint is reentrant"))
-    if len(scalings) > 1:
-        raise RuntimeError(_LOST_CONTEXT.format(why="its forward ran with several recipes"))
-    return next(iter(scalings))  # type: ignore[no-any-return]
-
-
-_LOST_CONTEXT = (
-    "a checkpoint recomputes a compiled block outside the FP8 context of its forward, and {why}; "
-    "enter the FP8 context inside the checkpoint"
-)
+        state.storage = outer

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._gemm import Fp8Gemm, Gemm
+from ._gemm import AnyGemm
 
 Deferred = list[Callable[[], None]]
 
@@ -46,7 +46,7 @@ class Delivery:
         self.queue[-1].append(functools.partial(_accumulate, self._pieces(role), gradient))
         return None
 
-    def deliver(self, role: str, gemm: Gemm | Fp8Gemm) -> Tensor | None:
+    def deliver(self, role: str, gemm: AnyGemm) -> Tensor | None:
         """Returns what autograd is to get."""
         if self.queue is None and not self.fuses:
             return gemm.run()
@@ -61,7 +61,7 @@ class Delivery:
         vars(weight)["grad_added_to_main_grad"] = True
         return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
 
-    def _add(self, pieces: list[Tensor], gemm: Gemm | Fp8Gemm) -> None:
+    def _add(self, pieces: list[Tensor], gemm: AnyGemm) -> None:
         weight = pieces[0]
         if self.fuses:
             gemm.add_into(_main_grad(weight), self.overwrites or getattr(weight, "overwrite_main_grad", False))

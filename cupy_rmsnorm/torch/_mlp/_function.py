@@ -61,7 +61,7 @@ def forward(block: BlockCall, tensors: Named) -> tuple[Tensor, Tensor | None, Te
         tensors.get("fc2_bias") if block.adds_bias else None,
     )
     gemm = precision.output(activated, precision.weight("fc2_weight", tensors["fc2_weight"], ROWS), bias)
-    return _shaped(parallel.summed(gemm, parallel.overlaps_scatter).wait(), shape[:-1]), normalised, hidden
+    return _shaped(parallel.summed_output(gemm), shape[:-1]), normalised, hidden
 
 
 def _first_layer(

@@ -6,12 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._arrays.e8m0 import as_e8m0
 from .._dispatch.internals import scaled_mm, symmetric_operator, symmetric_scaling
+from ._quantize import mx_restored, untiled
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Group: TypeAlias = "ProcessGroup"  # which a build of torch may lack
+NO_OVERLAP = "torch's overlapped GEMMs have no block scaling"
 
 
 def _has_wide_output(dtype: torch.dtype, device: torch.device) -> bool:
@@ -107,3 +110,44 @@ class Fp8Gemm(NamedTuple):
             out_dtype=self.writes, use_fast_accum=self.is_fast,
         )  # fmt: skip
         return mine.to(self.dtype)
+
+
+class MxGemm(NamedTuple):
+    """a @ b.t() + bias, where each has an E8M0 scale for every 32 values of a row, in tiles."""
+
+    a: Tensor
+    b: Tensor
+    a_scales: Tensor
+    b_scales: Tensor
+    dtype: torch.dtype
+    is_native: bool  # otherwise the operands are dequantised
+    bias: Tensor | None = None
+
+    def run(self) -> Tensor:
+        if self.is_native and self.a.numel():
+            scales = as_e8m0(self.a_scales), as_e8m0(self.b_scales)
+            product = scaled_mm(self.a, self.b.t(), *scales, out_dtype=self.dtype)
+        else:
+            product = self._dequantised().run()
+        return (product if self.bias is None else product.add_(self.bias)).to(self.dtype)
+
+    def _dequantised(self) -> Gemm:
+        exact = torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32  # float16 has too little range
+        pairs = (self.a, self.a_scales), (self.b, self.b_scales)
+        a, b = (mx_restored(data, untiled(scales, *data.shape), exact) for data, scales in pairs)
+        return Gemm(a, b.t())
+
+    def add_into(self, into: Tensor, overwrite: bool) -> None:
+        if self.is_native:
+            _put(self._replace(dtype=torch.float32).run(), into, overwrite)
+        else:
+            self._dequantised().add_into(into, overwrite)
+
+    def after_gather(self, group: Group) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError(NO_OVERLAP)
+
+    def then_scatter(self, group: Group) -> Tensor:
+        raise NotImplementedError(NO_OVERLAP)
+
+
+AnyGemm = Gemm | Fp8Gemm | MxGemm

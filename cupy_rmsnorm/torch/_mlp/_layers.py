@@ -12,11 +12,23 @@ from .._dispatch.activation import Activation
 from ._base import Base
 from ._context import state
 from ._gemm import Group
+from ._parallel import checked_all_reduce
 from ._parameters import Init
 from ._recipes import refuse
 
 _NORM = ("layer_norm_weight", "layer_norm_bias")
 _MLP_ROLES = {name: name for name in (*_NORM, "fc1_weight", "fc1_bias", "fc2_weight", "fc2_bias")}
+ActivationParams = Mapping[str, float] | tuple[Any, ...] | None
+
+
+def _by_name(parameters: ActivationParams) -> dict[str, float] | None:
+    """A tuple has pairs of a name and a value, or else values in Transformer Engine's order."""
+    if parameters is None or isinstance(parameters, Mapping) or all(isinstance(each, Sequence) for each in parameters):
+        return None if parameters is None else dict(parameters)
+    names = ("limit", "alpha", "glu_linear_offset")
+    if len(parameters) > len(names):
+        raise ValueError(f"activation_params is {parameters!r}; it may have only {', '.join(names)}, in that order")
+    return dict(zip(names, parameters, strict=False))
 
 
 def _configure(
@@ -66,8 +78,9 @@ class LayerNormMLP(Base):
         self, hidden_size: int, ffn_hidden_size: int, eps: float = 1e-5, sequence_parallel: bool = False,
         return_bias: bool = False, get_rng_state_tracker: Callable[[], Any] | None = None,
         tp_group: "Group | None" = None, tp_size: int = 1, init_method: Init | None = None, bias: bool = True,
-        normalization: str = "LayerNorm", activation: str = "gelu", activation_params: dict[str, float] | None = None,
-        output_layer_init_method: Init | None = None, fuse_wgrad_accumulation: bool = False,
+        normalization: str = "LayerNorm", activation: str = "gelu",
+        activation_params: ActivationParams = None, output_layer_init_method: Init | None = None,
+        fuse_wgrad_accumulation: bool = False,
         params_dtype: torch.dtype | None = None, return_layernorm_output: bool = False,
         return_layernorm_output_gathered: bool = False, seq_length: int | None = None,
         micro_batch_size: int | None = None, set_parallel_mode: bool = False, zero_centered_gamma: bool = False,
@@ -78,7 +91,8 @@ class LayerNormMLP(Base):
         fp8_output: bool = False, fp8_grad: bool = False, fsdp_group: "Group | None" = None,
     ) -> None:
         super().__init__()
-        refuse(symmetric_ar_type=symmetric_ar_type, fp8_output=fp8_output, fp8_grad=fp8_grad)
+        checked_all_reduce(symmetric_ar_type)
+        activation_params = _by_name(activation_params)
         shapes = _configure(
             self, eps if normalization_eps is None else normalization_eps, normalization, tp_group, tp_size,
             {"hidden_size": hidden_size, "ffn_hidden_size": ffn_hidden_size}, sequence_parallel=sequence_parallel,
@@ -90,7 +104,7 @@ class LayerNormMLP(Base):
             zero_centered_gamma=zero_centered_gamma, ub_overlap_ag=ub_overlap_ag, name=name,
             ub_overlap_rs=ub_overlap_rs, ub_overlap_rs_dgrad=ub_overlap_rs_dgrad,
             delay_wgrad_compute=delay_wgrad_compute, checkpoint=checkpoint, rng_tracker_name=rng_tracker_name,
-            fsdp_group=fsdp_group,
+            fsdp_group=fsdp_group, symmetric_ar_type=symmetric_ar_type, fp8_output=fp8_output,
         )
         self.hidden_size, self._roles = hidden_size, _MLP_ROLES
         self.size_per_partition = inner = _share("ffn_hidden_size", ffn_hidden_size, self.tp_size)
@@ -103,7 +117,7 @@ class LayerNormMLP(Base):
         self, inp: Tensor, is_first_microbatch: bool | None = None, *, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         """The output; then fc2's bias with `return_bias`; then the norm's output with `return_layernorm_output`."""
-        return self._forward(inp, is_first_microbatch, fp8_output, fp8_grad)
+        return self._forward(inp, is_first_microbatch, fp8_output)
 
     def _fp8_sizes(self) -> dict[str, int]:
         return {"hidden_size": self.hidden_size, "ffn_hidden_size / tp_size": self.size_per_partition}
@@ -136,7 +150,7 @@ class LayerNormLinear(Base):
         name: str | None = None, *, fsdp_group: "Group | None" = None,
     ) -> None:
         super().__init__()
-        refuse(symmetric_ar_type=symmetric_ar_type)
+        checked_all_reduce(symmetric_ar_type)  # it changes nothing: this block's forward has no all-reduce
         self.parallel_mode = one_of("parallel_mode", parallel_mode, (None, "column"))
         shapes = _configure(
             self, eps, normalization, tp_group, tp_size, {"in_features": in_features, "out_features": out_features},
@@ -152,8 +166,8 @@ class LayerNormLinear(Base):
         self.in_features, self.out_features = in_features, _share("out_features", out_features, ranks)
         self.parameter_split_sizes = [_share("a size in parameters_split", size, ranks) for size in pieces.values()]
         self.weight_names, self.bias_names = ([prefix + kind for prefix in pieces] for kind in ("weight", "bias"))
-        if len(pieces) > 1 and (fuse_wgrad_accumulation or state.stores_fp8):
-            other = "fuse_wgrad_accumulation" if fuse_wgrad_accumulation else "fp8_model_init"
+        if len(pieces) > 1 and (fuse_wgrad_accumulation or state.storage.kind):
+            other = "fuse_wgrad_accumulation" if fuse_wgrad_accumulation else "weights in FP8"
             raise ValueError(f"parameters_split is {parameters_split!r}; with {other} the weight must be whole")
         roles = dict.fromkeys(self.weight_names, "fc1_weight") | dict.fromkeys(self.bias_names, "fc1_bias")
         self._roles = dict(zip(_NORM, _NORM, strict=True)) | roles
@@ -167,7 +181,8 @@ class LayerNormLinear(Base):
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         """The output; then the bias with `return_bias`; then the norm's output with `return_layernorm_output`."""
-        return self._forward(inp, is_first_microbatch, fp8_output, fp8_grad)
+        refuse(fp8_output=fp8_output, fp8_grad=fp8_grad)
+        return self._forward(inp, is_first_microbatch)
 
     def _fp8_sizes(self) -> dict[str, int]:
         return {"in_features": self.in_features, "out_features / tp_size": self.out_features}

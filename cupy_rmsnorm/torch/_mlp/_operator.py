@@ -11,10 +11,10 @@ from torch import Tensor
 from ..._spec.options import Options, checked_options, from_text
 from .._dispatch.activation import Activation
 from .._dispatch.internals import constant_under_dynamo
-from ._context import scaling_to_run
 from ._function import BlockCall, backward, forward, without_autocast
 from ._precision import precision_for
 from ._recipes import Scaling, read_scaling
+from ._steps import scaling_to_run
 
 
 @constant_under_dynamo
@@ -55,7 +55,7 @@ def _block(tensors: Sequence[Tensor], text: str, needs: str | None = None) -> tu
     """`needs` is None in forward."""
     settings = _read(text)
     named = dict(zip([*settings.names, "hidden"], tensors, strict=False))
-    scaling = scaling_to_run(named["layer_norm_weight"], settings.scaling) if needs is None else settings.scaling
+    scaling = scaling_to_run(settings.scaling) if needs is None else settings.scaling
     sizes: dict[str, int] = {}
     for name in ("fc1_weight", "fc2_weight"):
         if name in named:

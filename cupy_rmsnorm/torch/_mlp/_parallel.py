@@ -1,5 +1,6 @@
 """Tensor parallelism: fc1 is split by columns and fc2 by rows, and with sequence parallelism the norm by tokens."""
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -7,12 +8,27 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._dispatch.internals import assert_on_device
-from ._gemm import Fp8Gemm, Gemm, Group
+from ..._spec.options import one_of
+from .._dispatch.internals import assert_on_device, symmetric_buffer, symmetric_operator
+from ._gemm import AnyGemm, Group
+from ._quantize import E4M3, Forms, mx_restored, quantize, untiled
 
 # The older names warn from torch 2.13.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or getattr(dist, "all_gather_into_tensor", None)
 _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or getattr(dist, "reduce_scatter_tensor", None)
+_SYMMETRIC_ALL_REDUCES = {"one_shot": "one_shot_all_reduce", "two_shot": "two_shot_all_reduce_"}
+# By group, and then by size and dtype. They are never replaced, since a captured graph may use one.
+_symmetric_buffers: weakref.WeakKeyDictionary[Any, dict[object, Tensor]] = weakref.WeakKeyDictionary()
+
+
+def checked_all_reduce(symmetric_ar_type: object) -> str | None:
+    """The name of torch's operator."""
+    if symmetric_ar_type == "multimem_all_reduce":
+        raise NotImplementedError(
+            "symmetric_ar_type is 'multimem_all_reduce'; only 'one_shot' and 'two_shot' are implemented"
+        )
+    kind = one_of("symmetric_ar_type", symmetric_ar_type, (None, *_SYMMETRIC_ALL_REDUCES))
+    return None if kind is None else _SYMMETRIC_ALL_REDUCES[kind]
 
 
 class Pending(NamedTuple):
@@ -35,10 +51,22 @@ class Parallel(NamedTuple):
     overlaps_gather: bool = False
     overlaps_scatter: bool = False
     overlaps_gradient_scatter: bool = False
+    # How fc2's output is summed, if not by the group's own collectives.
+    all_reduce: str | None = None
+    quantizes_output: bool = False
+
+    @property
+    def overlaps(self) -> tuple[bool, bool, bool]:
+        return self.overlaps_gather, self.overlaps_scatter, self.overlaps_gradient_scatter
+
+    def check_symmetric(self, inp: Tensor, dtype: torch.dtype) -> None:
+        self.check_overlap("symmetric_ar_type", inp)
+        if dtype not in (torch.bfloat16, torch.float32):
+            raise TypeError(f"symmetric_ar_type is given, and torch's operator needs bfloat16 or float32, not {dtype}")
 
     def check_overlap(self, name: str, inp: Tensor) -> None:
         if not inp.is_cuda:
-            raise RuntimeError(f"{name} is True, which needs a GPU; inp is on {inp.device}")
+            raise RuntimeError(f"{name} is set, which needs a GPU; inp is on {inp.device}")
 
     def gather(self, rows: Tensor) -> Pending:
         """Every rank's tokens, from this rank's."""
@@ -48,7 +76,36 @@ class Parallel(NamedTuple):
         pair = [each.view(torch.uint8) if each.itemsize == 1 else each for each in (everyone, rows.contiguous())]
         return Pending(everyone, _all_gather(*pair, self.group, async_op=True))
 
-    def summed(self, gemm: Gemm | Fp8Gemm, overlaps: bool, more: Tensor | None = None) -> Pending:
+    def summed_output(self, gemm: AnyGemm) -> Tensor:
+        """fc2's product, summed over the ranks, for this rank's tokens."""
+        if self.quantizes_output:
+            return self._scattered_in_mxfp8(gemm.run())
+        if self.all_reduce is not None:
+            return self._summed_in_symmetric_memory(gemm.run(), self.all_reduce)
+        return self.summed(gemm, self.overlaps_scatter).wait()
+
+    def _scattered_in_mxfp8(self, partial: Tensor) -> Tensor:
+        """A collective cannot add FP8, so each rank is sent its rows with their scales, and adds them itself."""
+        quantized, cols = quantize(partial, E4M3, Forms(by_rows=True, by_columns=False), "mx")[0], partial.shape[1]
+        sent = torch.cat([quantized.by_rows.view(torch.uint8), untiled(quantized.scale, *partial.shape)], 1)
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self.group)
+        terms = mx_restored(received[:, :cols].view(E4M3), received[:, cols:], torch.float32)
+        return terms.view(self.size, len(partial) // self.size, cols).sum(0).to(partial.dtype)
+
+    def _summed_in_symmetric_memory(self, partial: Tensor, name: str) -> Tensor:
+        operator, count = symmetric_operator(name, self.group), partial.numel()
+        if count == 0:
+            return partial
+        padded = count + -count % (8 * self.size)  # each rank's share is whole loads of 16 bytes
+        buffers, key = _symmetric_buffers.setdefault(self.group, {}), (1 << (padded - 1).bit_length(), partial.dtype)
+        if key not in buffers:
+            with torch.inference_mode(False):
+                buffers[key] = symmetric_buffer(key[0], partial, self.group)
+        buffers[key][:count] = partial.view(-1)
+        total = operator(buffers[key][:padded], "sum", self.group.group_name)
+        return partial.copy_(total[:count].view(partial.shape))
+
+    def summed(self, gemm: AnyGemm, overlaps: bool, more: Tensor | None = None) -> Pending:
         """The sum over the ranks of the product plus `more`, for this rank's tokens."""
         if not overlaps:
             partial = gemm.run()

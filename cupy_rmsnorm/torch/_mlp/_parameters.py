@@ -2,24 +2,28 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.types import Device
 
-from ._context import Fp8History, state
+from .._placement import materialise
+from ._context import Storage, state
 from ._delayed import Amaxes
 from ._delivery import Deferred
 from ._gemm import Group
-from ._quantize import E4M3, Fp8, restored, stored
+from ._kept import KeptWeights
+from ._quantize import E4M3, restored, stored
+from ._quantized_weight import FirstValues, QuantizedWeight
+from ._steps import Fp8Steps
 
 Init = Callable[[Tensor], object]
 _DEFAULT_INIT: Init = functools.partial(torch.nn.init.normal_, mean=0.0, std=0.023)
-_TRANSIENTS = ("_fp8_weights", "_fp8_history", "_deferred", "_wgrad_hooks")
+_TRANSIENTS = ("_fp8_weights", "_fp8_steps", "_captured_scales", "_deferred", "_wgrad_hooks")
 _PARTITION_AXES = {"fc1_weight": 0, "fc1_bias": 0, "fc2_weight": 1}
-_AMAX_KEYS = ("fp8_amax_history", "fp8_scale")
+AMAX_KEYS = ("fp8_amax_history", "fp8_scale")
 
 
 class WithParameters(torch.nn.Module):
@@ -27,7 +31,8 @@ class WithParameters(torch.nn.Module):
 
     _WEIGHTS = ("fc1_weight", "fc2_weight")
     _roles: Mapping[str, str]  # by name
-    _stores_fp8 = False
+    _stores_fp8 = False  # as plain tensors, which cannot be trained
+    _storage = Storage()
     _amaxes: Amaxes | None = None
     output_layer_init_method: Init | None = None
     rng_tracker_name: str | None = None
@@ -57,17 +62,32 @@ class WithParameters(torch.nn.Module):
 
     def _create(self, shapes: Mapping[str, tuple[int, ...]], device: Device, dtype: torch.dtype | None) -> None:
         """An empty shape is an absent parameter."""
-        self._stores_fp8 = state.stores_fp8
+        self._storage, self._stores_fp8 = state.storage, state.storage.kind == "frozen"
         self._forget_transients()
         for name, shape in shapes.items():
-            is_stored = self._stores_fp8 and self._roles[name] in self._WEIGHTS
-            empty = torch.empty(shape, device=device, dtype=E4M3 if is_stored else dtype)
+            kind = self._storage.kind if self._roles[name] in self._WEIGHTS else None
+            empty = torch.empty(shape, device=device, dtype=E4M3 if kind == "frozen" else dtype)
+            empty = QuantizedWeight.of(empty) if kind == "trained" else empty
             self.register_parameter(name, torch.nn.Parameter(empty) if shape else None)
-            if is_stored:  # as an integer, which `module.to(dtype)` leaves alone
-                self.register_buffer(
-                    f"_{name}_scale", torch.empty((), device=device, dtype=torch.int32), persistent=False
-                )
-        self.reset_parameters()
+            if kind == "frozen":  # as an integer, which `module.to(dtype)` leaves alone
+                scale = torch.empty((), device=device, dtype=torch.int32)
+                self.register_buffer(f"_{name}_scale", scale, persistent=False)
+        self._initialise()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """A weight stays in FP8 when the module is moved or cast. Torch swaps it for another, without its marks."""
+
+        def applied(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, QuantizedWeight):
+                return fn(tensor)
+            changed = fn(plain := tensor.dequantize())
+            return tensor if changed is plain else QuantizedWeight.of(changed)
+
+        marks = {name: dict(vars(each)) for _, name, each in self._own() if isinstance(each, QuantizedWeight)}
+        super()._apply(applied, recurse)  # type: ignore[no-untyped-call]
+        for name, earlier in marks.items():
+            vars(getattr(self, name)).update(earlier | vars(getattr(self, name)))
+        return self
 
     def _stored_scales(self) -> dict[str, Tensor]:
         """By role."""
@@ -75,8 +95,8 @@ class WithParameters(torch.nn.Module):
         return {self._roles[name]: getattr(self, f"_{name}_scale").view(torch.float32) for name in weights}
 
     def _forget_transients(self) -> None:
-        self._fp8_weights: dict[Hashable, Fp8] = {}
-        self._fp8_history = Fp8History()
+        self._fp8_weights, self._fp8_steps = KeptWeights(), Fp8Steps()
+        self._captured_scales: list[Tensor] = []  # which a CUDA graph reads
         self._deferred: list[Deferred] = []
         self._wgrad_hooks: list[Callable[[], object]] = []
 
@@ -92,30 +112,48 @@ class WithParameters(torch.nn.Module):
         """As `_present`, without any that a parametrization computes."""
         return [(self._roles[name], name, each) for name, each in self.named_parameters() if name in self._roles]
 
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Draws the weights again, and sets the other parameters to their first values.
+
+        A block on the meta device first gets memory on the GPU. With `defer_init`, nothing is done.
+        """
+        if not defer_init:
+            materialise(self)
+            self._initialise()
+
     @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Draws the weights again, and sets the other parameters to their first values."""
-        inits = {"fc1_weight": self.init_method, "fc2_weight": self.output_layer_init_method}
-        tracker, stream = self.get_rng_state_tracker, [self.rng_tracker_name] if self.rng_tracker_name else []
+    def _initialise(self) -> None:
         scales = self._stored_scales()
         for role, _, parameter in self._own():
-            if role not in inits:
+            if role not in self._WEIGHTS:
                 torch.nn.init.constant_(parameter, float(role == "layer_norm_weight" and not self.zero_centered_gamma))
-            elif not parameter.is_meta:
-                drawn = torch.empty_like(parameter, dtype=self.layer_norm_weight.dtype) if scales else parameter
-                with tracker().fork(*stream) if tracker else contextlib.nullcontext():
-                    (inits[role] or _DEFAULT_INIT)(drawn)
+            elif parameter.is_meta:
+                continue
+            elif not scales and not isinstance(parameter, QuantizedWeight):
+                self._draw(role, parameter)
+            else:
+                self._draw(role, drawn := torch.empty_like(parameter, dtype=self.layer_norm_weight.dtype))
+                if self._storage.preserves:
+                    FirstValues(drawn).attach_to(parameter)
                 if scales:
-                    data, scale = stored(drawn)
-                    parameter.copy_(data)
+                    drawn, scale = stored(drawn)
                     scales[role].copy_(scale)
+                parameter.copy_(drawn)
         self._mark_parameters()
+
+    def _draw(self, role: str, weight: Tensor) -> None:
+        init = self.init_method if role == "fc1_weight" else self.output_layer_init_method
+        tracker, stream = self.get_rng_state_tracker, [self.rng_tracker_name] if self.rng_tracker_name else []
+        with tracker().fork(*stream) if tracker else contextlib.nullcontext():
+            (init or _DEFAULT_INIT)(weight)
 
     def _mark_parameters(self) -> None:
         """Megatron reads these attributes."""
         for role, _, parameter in self._own():
             marks = vars(parameter)
-            if role in _PARTITION_AXES:
+            if role == "fc1_bias" and not (self.set_parallel_mode or "fc2_weight" in self._roles):
+                pass  # LayerNormLinear's is marked only where it is split
+            elif role in _PARTITION_AXES:
                 marks.update(tensor_model_parallel=True, partition_dim=_PARTITION_AXES[role], partition_stride=1)
             elif role != "fc2_bias" or self.set_parallel_mode:
                 marks["sequence_parallel"] = self.sequence_parallel
@@ -127,9 +165,12 @@ class WithParameters(torch.nn.Module):
         scales = self._stored_scales()
         for role, name, weight in (each for each in self._own() if each[0] in scales):
             destination[prefix + name] = restored(weight.detach(), scales[role], self.layer_norm_weight.dtype)
+        for _, name, weight in self._own():
+            if isinstance(weight, QuantizedWeight):
+                destination[prefix + name] = weight.dequantize()
         if self._amaxes:
             values = self._amaxes.history, self._amaxes.factors
-            destination.update({prefix + key: value for key, value in zip(_AMAX_KEYS, values, strict=True)})
+            destination.update({prefix + key: value for key, value in zip(AMAX_KEYS, values, strict=True)})
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         # Torch hands over a copy of the dict. Transformer Engine's extra state is a pickle, which is never read.
@@ -137,13 +178,23 @@ class WithParameters(torch.nn.Module):
         for name in ("weight", "bias"):
             if f"{prefix}ln_{name}" in state_dict:
                 state_dict.setdefault(f"{prefix}layer_norm_{name}", state_dict.pop(f"{prefix}ln_{name}"))
-        if all(prefix + key in state_dict for key in _AMAX_KEYS):
-            self._amaxes = Amaxes(*(state_dict.pop(prefix + key) for key in _AMAX_KEYS))
-            self._fp8_history = Fp8History()
-        for role, name, weight in self._own() if self._stores_fp8 else ():
-            if role in self._WEIGHTS and getattr(state_dict.get(prefix + name), "shape", None) == weight.shape:
-                state_dict[prefix + name], scale = stored(state_dict[prefix + name])
-                device = scale.device if rest[0].get("assign_to_params_buffers") else weight.device
-                setattr(self, f"_{name}_scale", scale.view(torch.int32).to(device))
-        self._fp8_weights = {}
+        if all(prefix + key in state_dict for key in AMAX_KEYS):
+            history, factors = (state_dict.pop(prefix + key) for key in AMAX_KEYS)
+            self._amaxes = self._amaxes or Amaxes(len(history), history.device)
+            self._amaxes.load(history, factors)
+            self._fp8_steps.restart()
+        assigns = rest[0].get("assign_to_params_buffers")
+        for role, name, weight in self._own():
+            given = state_dict.get(prefix + name)
+            if role not in self._WEIGHTS or not isinstance(given, Tensor) or given.shape != weight.shape:
+                continue
+            if isinstance(weight, QuantizedWeight) and assigns:
+                state_dict[prefix + name] = QuantizedWeight.of(given)
+            elif self._stores_fp8:
+                state_dict[prefix + name], scale = stored(given)
+                if assigns:
+                    setattr(self, f"_{name}_scale", scale.view(torch.int32))
+                else:
+                    self._stored_scales()[role].copy_(scale)
+        self._fp8_weights.expire()
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -1,37 +1,32 @@
 """How the operands of the block's GEMMs are prepared: in the activations' dtype, or in FP8 by one of the recipes."""
 
 import abc
-import sys
-from collections.abc import Collection, Hashable, Mapping
+import functools
+import warnings
+from collections.abc import Collection, Mapping
 from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..._runtime import devices
 from ..._spec.options import Options
 from .._dispatch.activation import Activation
-from .._dispatch.kernels import has_kernels
 from .._dispatch.operators import compute_or_show
 from .._dispatch.request import Request, Tensors
 from ._delayed import SLOTS, Amaxes
 from ._fp8_activation import quantized_backward
-from ._gemm import Fp8Gemm, Gemm, Group
+from ._gemm import AnyGemm, Fp8Gemm, Gemm, Group, MxGemm
+from ._kept import KeptWeights
 from ._parallel import Parallel
-from ._quantize import BLOCK, E4M3, Forms, Fp8, How, largest_magnitude, quantize, restored
+from ._quantize import BLOCK, E4M3, MX_BLOCK, Forms, Fp8, How, largest_magnitude, quantize, restored
+from ._quantized_weight import QuantizedWeight
 from ._recipes import Scaling
+from ._support import checked_arch, has_mx_gemms, has_row_scales
 
 ROWS, COLUMNS = Forms(by_rows=True, by_columns=False), Forms(by_rows=False, by_columns=True)
 BOTH = Forms(by_rows=True, by_columns=True)
 Matrix = TypeVar("Matrix", Tensor, Fp8)  # as a GEMM reads it
-_MULTIPLE = 16  # of every size in an FP8 GEMM
-
-
-def has_row_scales(arch: int) -> bool:
-    """Whether torch has an FP8 GEMM with a scale for each row. Where it has not, each tensor gets one scale."""
-    since = "2.7" if arch < 120 else "2.8"
-    return sys.platform != "win32" and (arch == 90 or torch.__version__ >= since)
 
 
 class Precision(abc.ABC, Generic[Matrix]):
@@ -39,10 +34,16 @@ class Precision(abc.ABC, Generic[Matrix]):
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.stored_scales: Mapping[str, Tensor] = {}  # of the weights that are kept in FP8
+        self.stored_scales: Mapping[str, Tensor] = {}  # of the weights that are plain FP8 tensors
 
     def end_forward(self) -> None:
         """Only delayed scaling has anything to do then."""
+
+    def stored(self, slot: str, weight: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The FP8 values and the scale of a weight that is kept so."""
+        if isinstance(weight, QuantizedWeight):
+            return weight.parts()
+        return (weight.detach(), self.stored_scales[slot]) if slot in self.stored_scales else None
 
     def normalised(self, options: Options, tensors: Tensors, known: Tensor | None, parallel: Parallel) -> Matrix:
         """fc1's input, gathered unless its GEMM does that. `known` is the norm's output, if it was needed anyway."""
@@ -76,13 +77,13 @@ class Precision(abc.ABC, Generic[Matrix]):
         """Of a tensor, or of what `through` gave. The ranks of `group` must get the same scale."""
 
     @abc.abstractmethod
-    def output(self, inputs: Matrix, weight: Matrix, bias: Tensor | None) -> Gemm | Fp8Gemm: ...
+    def output(self, inputs: Matrix, weight: Matrix, bias: Tensor | None) -> AnyGemm: ...
 
     @abc.abstractmethod
-    def input_gradient(self, doutput: Matrix, weight: Matrix) -> Gemm | Fp8Gemm: ...
+    def input_gradient(self, doutput: Matrix, weight: Matrix) -> AnyGemm: ...
 
     @abc.abstractmethod
-    def weight_gradient(self, doutput: Matrix, inputs: Matrix) -> Gemm | Fp8Gemm: ...
+    def weight_gradient(self, doutput: Matrix, inputs: Matrix) -> AnyGemm: ...
 
 
 class Plain(Precision[Tensor]):
@@ -92,8 +93,8 @@ class Plain(Precision[Tensor]):
         return everyone
 
     def weight(self, slot: str, weight: Tensor, forms: Forms) -> Tensor:
-        scale = self.stored_scales.get(slot)
-        return weight.to(self.dtype) if scale is None else restored(weight, scale, self.dtype)
+        stored = self.stored(slot, weight)
+        return weight.to(self.dtype) if stored is None else restored(*stored, self.dtype)
 
     def operand(self, slot: str, matrix: Tensor, forms: Forms, group: "Group | None" = None) -> Tensor:
         return matrix
@@ -108,10 +109,28 @@ class Plain(Precision[Tensor]):
         return Gemm(doutput.t(), inputs)
 
 
+class Calibrating(Plain):
+    """Delayed scaling takes note of forward's magnitudes, but nothing is quantised."""
+
+    def begin(self, amaxes: Amaxes, scales: Tensor, is_recomputation: bool) -> None:
+        self.amaxes, self.records = amaxes, not is_recomputation
+
+    def end_forward(self) -> None:
+        self.records = False
+
+    def weight(self, slot: str, weight: Tensor, forms: Forms) -> Tensor:
+        return self.operand(slot, super().weight(slot, weight, forms), forms)
+
+    def operand(self, slot: str, matrix: Tensor, forms: Forms, group: "Group | None" = None) -> Tensor:
+        if self.records:
+            self.amaxes.record(slot, largest_magnitude(matrix.nan_to_num(0, 0, 0)))
+        return matrix
+
+
 class Current(Precision[Fp8]):
     """FP8 with scales from the values at hand. Quantised weights are kept in `kept`, if that is set, and reused."""
 
-    kept: dict[Hashable, Fp8] | None = None
+    kept: KeptWeights | None = None
     has_blocks = False
 
     def __init__(self, dtype: torch.dtype, scaling: Scaling, arch: int) -> None:
@@ -121,11 +140,10 @@ class Current(Precision[Fp8]):
     def _format(self, slot: str) -> torch.dtype:
         return torch.float8_e5m2 if slot.endswith("gradient") and self.scaling.has_wide_gradients else E4M3
 
-    def _fp8_norm(
-        self, options: Options, tensors: Tensors, second: str, block_size: int | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def _fp8_norm(self, options: Options, tensors: Tensors, second: str, **blocks: Any) -> tuple[Tensor, Tensor]:
+        """However x lies, the GEMM needs the FP8 values row by row."""
         tensors = {name: each.detach() for name, each in tensors.items()}  # a trace may be replayed with gradients on
-        options = options._replace(fp8="e4m3", power_of_two=self.scaling.power_of_two, block_size=block_size)
+        options = options._replace(fp8="e4m3", power_of_two=self.scaling.power_of_two, y_order=(0, 1), **blocks)
         data, other = compute_or_show(Request(options, tensors, ("y", second))).values()
         return data, other
 
@@ -142,16 +160,17 @@ class Current(Precision[Fp8]):
         return operand.with_columns() if forms.by_columns else operand
 
     def weight(self, slot: str, weight: Tensor, forms: Forms) -> Fp8:
-        if (scale := self.stored_scales.get(slot)) is not None:
-            if not self.has_blocks:
-                found = Fp8(weight.detach().to(E4M3), None, scale, scale)
-                return found.with_columns() if forms.by_columns else found
-            return self.operand(slot, restored(weight, scale, self.dtype), forms)
-        if self.kept is None:
-            return self.operand(slot, weight, forms)
-        if (slot, self.scaling) not in self.kept:
-            self.kept[slot, self.scaling] = self.operand(slot, weight, BOTH)
-        return self.kept[slot, self.scaling]
+        stored = self.stored(slot, weight)
+        if stored is not None and not self.has_blocks:
+            found = Fp8(stored[0].to(E4M3), None, stored[1], stored[1])
+            return found.with_columns() if forms.by_columns else found
+
+        def quantized(forms: Forms) -> Fp8:
+            return self.operand(slot, weight if stored is None else restored(*stored, self.dtype), forms)
+
+        if self.kept is None or stored is not None:
+            return quantized(forms)
+        return self.kept.get((slot, self.scaling), lambda: quantized(BOTH))
 
     def operand(self, slot: str, matrix: Tensor, forms: Forms, group: "Group | None" = None) -> Fp8:
         largest = largest_magnitude(matrix)
@@ -161,7 +180,7 @@ class Current(Precision[Fp8]):
 
     def _gemm(
         self, number: int, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None = None
-    ) -> Fp8Gemm:
+    ) -> AnyGemm:
         """a times b transposed. Those with a scale for each row write only bfloat16, so all forward GEMMs do."""
         writes, is_fast = self.dtype if number else torch.bfloat16, self.scaling.is_fast[number]
         return Fp8Gemm(
@@ -180,13 +199,13 @@ class Current(Precision[Fp8]):
         """If one side is scaled by rows, the other must be too."""
         return scale.expand(1, len(b)).contiguous() if a_scale.ndim else scale
 
-    def output(self, inputs: Fp8, weight: Fp8, bias: Tensor | None) -> Fp8Gemm:
+    def output(self, inputs: Fp8, weight: Fp8, bias: Tensor | None) -> AnyGemm:
         return self._gemm(0, inputs.by_rows, inputs.scale, weight.by_rows, weight.scale, bias)
 
-    def input_gradient(self, doutput: Fp8, weight: Fp8) -> Fp8Gemm:
+    def input_gradient(self, doutput: Fp8, weight: Fp8) -> AnyGemm:
         return self._gemm(1, doutput.by_rows, doutput.scale, weight.by_columns, weight.column_scale)
 
-    def weight_gradient(self, doutput: Fp8, inputs: Fp8) -> Fp8Gemm:
+    def weight_gradient(self, doutput: Fp8, inputs: Fp8) -> AnyGemm:
         return self._gemm(2, doutput.by_columns, doutput.column_scale, inputs.by_columns, inputs.column_scale)
 
 
@@ -251,20 +270,42 @@ class Blocks(Current):
         return scale.t()
 
 
+class Microscaled(Current):
+    """MXFP8. Each form of an operand is quantised from the operand itself, in blocks along what its GEMM sums over."""
+
+    has_blocks = True
+
+    def normalised(self, options: Options, tensors: Tensors, known: Tensor | None, parallel: Parallel) -> Fp8:
+        if parallel.splits_sequence:  # each rank's scales would have to be tiled again
+            return Precision.normalised(self, options, tensors, known, parallel)
+        data, scales = self._fp8_norm(options, tensors, "scale_out", block_size=MX_BLOCK, scale_format="e8m0_tiled")
+        return Fp8(data, None, scales, None)
+
+    def operand(self, slot: str, matrix: Tensor, forms: Forms, group: "Group | None" = None) -> Fp8:
+        return quantize(matrix, self._format(slot), forms, "mx")[0]
+
+    def _gemm(
+        self, number: int, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None = None
+    ) -> AnyGemm:
+        if not has_mx_gemms(self.arch):
+            _warn_of_dequantising(self.arch)
+        return MxGemm(a, b, a_scale, b_scale, self.dtype, has_mx_gemms(self.arch), bias)
+
+
+@functools.cache
+def _warn_of_dequantising(arch: int) -> None:
+    warnings.warn(
+        f"MXFP8's GEMMs need sm_100 and torch 2.8; these are sm_{arch} and {torch.__version__}. The blocks multiply "
+        "dequantised operands, which gives the recipe's numbers and is slower than no FP8 at all",
+        stacklevel=2,
+    )
+
+
 def precision_for(x: Tensor, dtype: torch.dtype, scaling: Scaling | None, sizes: Mapping[str, int]) -> Any:
     """`sizes` names those that the GEMMs contract over."""
     if scaling is None:
         return Plain(dtype)
-    if not has_kernels(x):
-        raise RuntimeError(f"FP8 needs an NVIDIA GPU of sm_89 or later; inp is on {x.device}")
-    if (arch := devices.device(x.get_device()).limits.arch) < 89:
-        raise RuntimeError(f"FP8 needs a GPU of sm_89 or later; {x.device} is sm_{arch}")
-    if dtype == torch.float64:
-        raise TypeError("FP8 needs float16, bfloat16 or float32 activations; inp has dtype torch.float64")
-    if scaling.kind == "block" and (arch != 90 or torch.__version__ < "2.9"):
-        raise RuntimeError(f"Float8BlockScaling needs sm_90 and torch 2.9; these are sm_{arch} and {torch.__version__}")
-    multiple = BLOCK if scaling.kind == "block" else _MULTIPLE
-    for name, size in sizes.items():
-        if size % multiple:
-            raise ValueError(f"{name} is {size}; FP8 needs a multiple of {multiple}")
-    return {"current": Current, "delayed": Delayed, "block": Blocks}[scaling.kind](dtype, scaling, arch)
+    if scaling.kind == "delayed_calibration":
+        return Calibrating(dtype)
+    kinds = {"current": Current, "delayed": Delayed, "block": Blocks, "mx": Microscaled}
+    return kinds[scaling.kind](dtype, scaling, checked_arch(x, dtype, scaling, sizes))

@@ -12,8 +12,9 @@ from ..._spec.dtypes import dtype_name
 from .._dispatch.elementwise import WARPS, Description, addresses, aligned, launch, shown_to_tracers
 
 BLOCK = 128  # a kernel's tile, and the length of a block that shares a scale
+MX_BLOCK = 32  # of values that share an E8M0 scale
 E4M3 = torch.float8_e4m3fn
-How = Literal["current", "delayed", "strips", "squares"]  # see kernels_cu/mlp/quantize.cu
+How = Literal["current", "delayed", "strips", "squares", "mx"]  # see kernels_cu/mlp/quantize.cu
 
 
 class Forms(NamedTuple):
@@ -73,9 +74,12 @@ def _blanks(
         "delayed": ((max(down, 1) * across * WARPS,), none),
         "strips": ((across, rows) if by_rows else none, (down, cols) if by_columns else none),
         "squares": ((down, across) if by_rows else none, (across, down) if by_columns else none),
+        "mx": tuple((down * across * 512,) if is_wanted else none for is_wanted in (by_rows, by_columns)),
     }
     forms = (rows, cols) if by_rows else none, (cols, rows) if by_columns else none
-    scales = [matrix.new_empty(shape, dtype=torch.float32) for shape in shapes_of_scales[how]]
+    scales = [
+        matrix.new_empty(shape, dtype=torch.uint8 if how == "mx" else torch.float32) for shape in shapes_of_scales[how]
+    ]
     return [*(matrix.new_empty(shape, dtype=dtype) for shape in forms), *scales]
 
 
@@ -117,3 +121,18 @@ def stored(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def restored(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return (data.float() * scale).to(dtype)
+
+
+def untiled(scales: Tensor, rows: int, cols: int) -> Tensor:
+    """The E8M0 scales of a matrix of that size, with a row for each of its rows."""
+    down, across = ceil_div(rows, BLOCK), ceil_div(cols, BLOCK)
+    return (
+        scales.view(down, across, 32, 4, 4).transpose(1, 3).reshape(down * BLOCK, across * 4)[:rows, : cols // MX_BLOCK]
+    )
+
+
+def mx_restored(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """From untiled scales. It is exact in bfloat16 and float32, but at the ends of their range."""
+    # A scale's byte is a bfloat16's exponent. The values of 0 are zeros, and those of 255 are NaN.
+    factors = (scales.to(torch.int16) << 7).view(torch.bfloat16).to(dtype)
+    return (data.to(dtype).reshape(*scales.shape, MX_BLOCK) * factors.unsqueeze(-1)).flatten(-2)

@@ -12,15 +12,22 @@ from torch import Tensor
 from ..._spec.options import one_of
 
 
+class _Largest(NamedTuple):
+    max_fwd: float
+    max_bwd: float
+
+
 class Format(enum.Enum):
     """HYBRID is e4m3 for activations and weights, and e5m2 for gradients. A value is the largest number of each."""
 
-    E4M3 = (448, 448)
-    E5M2 = (57344, 57344)
-    HYBRID = (448, 57344)
+    E4M3 = _Largest(448, 448)
+    E5M2 = _Largest(57344, 57344)
+    HYBRID = _Largest(448, 57344)
 
 
 class MMParams(NamedTuple):
+    """Whether a GEMM adds its partial sums in full float32, which is slower and more accurate."""
+
     use_split_accumulator: bool = True
 
 
@@ -30,7 +37,7 @@ _FAST, _SPLIT = MMParams(use_split_accumulator=False), MMParams(use_split_accumu
 class Scaling(NamedTuple):
     """What the GEMMs need to know of a recipe. Exported programs store it."""
 
-    kind: Literal["current", "delayed", "block"]
+    kind: Literal["current", "delayed", "delayed_calibration", "block", "mx"]
     has_wide_gradients: bool  # e5m2
     power_of_two: bool = False
     is_fast: tuple[bool, ...] = (True, False, False)  # the short accumulator: forward, and for each gradient
@@ -60,6 +67,34 @@ class Recipe:
 
     def scaling(self) -> Scaling:
         raise NotImplementedError
+
+    @classmethod
+    def delayed(cls) -> bool:
+        return issubclass(cls, DelayedScaling)
+
+    @classmethod
+    def float8_current_scaling(cls) -> bool:
+        return issubclass(cls, Float8CurrentScaling)
+
+    @classmethod
+    def float8_per_tensor_scaling(cls) -> bool:
+        return issubclass(cls, (DelayedScaling, Float8CurrentScaling))
+
+    @classmethod
+    def float8_block_scaling(cls) -> bool:
+        return issubclass(cls, Float8BlockScaling)
+
+    @classmethod
+    def mxfp8(cls) -> bool:
+        return issubclass(cls, MXFP8BlockScaling)
+
+    @classmethod
+    def nvfp4(cls) -> bool:
+        return False
+
+    @classmethod
+    def custom(cls) -> bool:
+        return False
 
 
 @dataclasses.dataclass
@@ -135,13 +170,40 @@ class Float8BlockScaling(Recipe):
         return Scaling("block", self.fp8_format is Format.HYBRID, not self.use_f32_scales, (False, False, False))
 
 
-_DEFAULT = Float8CurrentScaling()
+@dataclasses.dataclass
+class MXFP8BlockScaling(Recipe):
+    """A power of two for each 32 values that a GEMM sums over. It is fast only on Blackwell.
+
+    As in Transformer Engine, `margin` changes nothing.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    backward_override: str | None = None
+    enable_2d_quantization: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse(enable_2d_quantization=self.enable_2d_quantization)
+
+    def scaling(self) -> Scaling:
+        return Scaling("mx", self.fp8_format is Format.HYBRID, False, (False, False, False))
+
+
+def get_default_recipe() -> Recipe:
+    """The one that `autocast` takes if it is given none: current scaling, on every GPU."""
+    return Float8CurrentScaling()
+
+
+_DEFAULT = get_default_recipe()
 
 
 def checked_recipe(name: str, recipe: object) -> Recipe:
     if recipe is None or isinstance(recipe, Recipe):
         return _DEFAULT if recipe is None else recipe
     raise NotImplementedError(
-        f"{name} is a {type(recipe).__name__}; it must be cupy_rmsnorm.torch.te's DelayedScaling, Float8CurrentScaling "
-        "or Float8BlockScaling. MXFP8 and NVFP4 need Blackwell's GEMMs, and are not implemented"
+        f"{name} is a {type(recipe).__name__}; it must be cupy_rmsnorm.torch.te's DelayedScaling, "
+        "Float8CurrentScaling, Float8BlockScaling or MXFP8BlockScaling. NVFP4 is not implemented"
     )
