@@ -12,6 +12,9 @@ RUN ?= $(BIN)/python
 
 # What test-versions tries besides: the oldest torch, the oldest that can fuse, and the newest.
 TORCH_VERSIONS ?= 2.6 2.7 newest
+# And the oldest JAX and the newest, which needs a newer Python than the package does.
+JAX_VERSIONS ?= 0.10.0 newest
+NEWEST_PYTHON ?= 3.13
 
 .PHONY: demo test test-thorough test-downloads test-versions lint bench sanitize asan
 
@@ -27,7 +30,7 @@ test-thorough: $(VENV)/.tools
 test-downloads: $(VENV)/.tools
 	$(BIN)/python -m pytest -m download
 
-test-versions: $(TORCH_VERSIONS:%=test-torch-%)
+test-versions: $(TORCH_VERSIONS:%=test-torch-%) $(JAX_VERSIONS:%=test-jax-%)
 
 # Each gets an environment of its own under build/versions. uv shares the files that they have in common.
 test-torch-%: $(VENV)/.tools
@@ -36,6 +39,12 @@ test-torch-%: $(VENV)/.tools
 		$(if $(filter newest,$*),--upgrade-package torch torch,'torch==$*.*') --editable '.[bench,test]'
 	$(BIN)/uv pip install --quiet --python build/versions/torch-$* --no-deps timm megatron-core
 	build/versions/torch-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/torch tests/test_saved.py
+
+test-jax-%: $(VENV)/.tools
+	$(BIN)/uv venv --quiet --allow-existing $(if $(filter newest,$*),--python $(NEWEST_PYTHON)) build/versions/jax-$*
+	$(BIN)/uv pip install --quiet --python build/versions/jax-$* --editable . hypothesis pytest pytest-xdist ziglang \
+		$(if $(filter newest,$*),--upgrade jax,'jax==$*')
+	build/versions/jax-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/test_jax.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

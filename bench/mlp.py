@@ -16,7 +16,12 @@ from .timing import busy_microseconds, elapsed_milliseconds
 TOKENS, HIDDEN, FFN, QKV = 8192, 4096, 14336, 6144
 EAGER, INDUCTOR, BF16 = "eager torch, bfloat16", "Inductor, bfloat16", "ours, bfloat16"
 FP8, DELAYED, BLOCKS = "ours, FP8", "ours, FP8, delayed scaling", "ours, FP8, block scaling"
-_RECIPES = {BF16: None, FP8: te.Float8CurrentScaling(), DELAYED: te.DelayedScaling(), BLOCKS: te.Float8BlockScaling()}
+_RECIPES: dict[str, Any] = {
+    BF16: None,
+    FP8: te.Float8CurrentScaling(),
+    DELAYED: te.DelayedScaling(),
+    BLOCKS: te.Float8BlockScaling(),
+}
 _RECIPES["ours, MXFP8, dequantised on Hopper"] = te.MXFP8BlockScaling()
 
 

@@ -31,6 +31,7 @@ from ._api import (
     rotary_rms_norm_backward,
     rotary_rms_norm_forward,
 )
+from ._api.vjp import vjp
 from ._runtime.warming import warm_up
 from ._spec.results import AddGradients, AddModulatedGradients, GatedGradients, Gradients, ModulatedGradients, Quantized
 
@@ -73,5 +74,6 @@ __all__ = [
     "rotary_rms_norm_backward",
     "rotary_rms_norm_forward",
     "testing",
+    "vjp",
     "warm_up",
 ]

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import pathlib
+import re
 import subprocess
 import sys
 
@@ -12,6 +14,7 @@ import cupy_rmsnorm
 from cupy_rmsnorm import reference
 from cupy_rmsnorm._runtime import devices
 
+from . import test_mxfp8
 from .backends import installed
 
 jax = pytest.importorskip("jax")
@@ -234,6 +237,81 @@ def test_a_shard_map_over_part_of_a_mesh_says_that_it_runs_the_formula():
         close(jax.jit(mapped)(jax.device_put(x, P("outer", "inner"))), rms(x))
 
 
+@pytest.mark.parametrize("scale_format", ["e8m0", "e8m0_tiled"])
+def test_e8m0_scales(place, scale_format):
+    y = test_mxfp8.edges()[[0, 1, 2, 3, 7, 8, 9]]  # XLA takes subnormal numbers for zeros
+    found = jax.jit(functools.partial(ours.rms_norm_fp8, block_size=32, scale_format=scale_format))(
+        np.zeros_like(y), None, y
+    )
+    data, scales = test_mxfp8.quantised(y)
+    np.testing.assert_array_equal(np.asarray(found.data).astype(np.float64), data)
+    np.testing.assert_array_equal(found.scale, scales if scale_format == "e8m0" else test_mxfp8.in_tiles(scales))
+
+
+# ---- Stored programs.
+
+
+@pytest.mark.parametrize("where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_new_process_runs_stored_programs(where, tmp_path):
+    for step in ("store", "load"):
+        command = [sys.executable, "-m", "tests.stored_jax_programs", where, step, str(tmp_path)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=200)
+        assert done.returncode == 0 and f"{step}: done" in done.stdout, done.stdout[-4000:]
+
+
+def exported(function, *arrays, **options):
+    return jax.export.export(jax.jit(function), disabled_checks=ours.export_checks(), **options)(*arrays)
+
+
+def test_a_workspace_that_does_not_fit_this_gpu_is_an_error():
+    jax.clear_caches()
+    x, weight = randn((3, 20000), (20000,))
+    with jax.default_device(jax.devices("cpu")[0]):
+        with installed("emulator"):
+            program = exported(ours.rms_norm, x, weight, platforms=["cpu"])
+            close(program.call(np.asarray(x), np.asarray(weight)), rms(x) * weight)
+        for where, message in ("emulator-staged", "needs a workspace of"), ("formula", "a CPU has none"):
+            with installed(where), pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+                program.call(np.asarray(x), np.asarray(weight)).block_until_ready()
+
+
+def test_what_cannot_be_exported_with_kernels_says_that_it_runs_the_formula():
+    jax.clear_caches()
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+    x, options = np.asarray(randn((4, 8))[0]), {"platforms": ["cpu"]}
+    spread = jax.device_put(x, jax.NamedSharding(mesh, P("d")))
+    with installed("emulator"), jax.default_device(jax.devices("cpu")[0]):
+        assert "@cupy_rmsnorm" in exported(ours.rms_norm, x, platforms=["cuda"]).mlir_module()
+        with pytest.warns(UserWarning, match="with symbolic sizes"):
+            program = exported(
+                ours.rms_norm, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8"), x.dtype), **options
+            )
+        close(program.call(x), rms(x))
+        with pytest.warns(UserWarning, match="over several devices"):
+            close(exported(ours.rms_norm, spread, **options).call(spread), rms(x))
+        mapped = exported(jax.shard_map(ours.rms_norm, mesh=mesh, in_specs=P("d"), out_specs=P("d")), spread, **options)
+        assert "@cupy_rmsnorm" in mapped.mlir_module()
+        close(mapped.call(spread), rms(x))
+
+
+def test_the_handlers_numbers_are_those_of_xlas_header():
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    numbers = {name: int(number) for name, number in re.findall(r"XLA_FFI_(\w+) = (\d+),", header)}
+    dtypes = [numbers[f"DataType_{name}"] for name in ("U8", "F16", "F32", "F64", "BF16", "F8E5M2", "F8E4M3FN")]
+    others = ("Extension_Metadata", "ExecutionStage_EXECUTE", "AttrType_STRING", "Error_Code_UNKNOWN")
+    ffi = ours._ffi
+    assert dtypes == list(ffi._DTYPES)
+    assert [numbers[name] for name in others] == [ffi._METADATA, ffi._EXECUTE, ffi._STRING, ffi._UNKNOWN_ERROR]
+    functions = re.findall(r"^ +_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\)", header, re.MULTILINE)
+    assert (functions[0], functions[4]) == ("Error_Create", "Stream_Get")
+
+
 def test_it_imports_no_torch():
     program = "import sys, cupy_rmsnorm.jax; sys.exit(bool({'torch', 'cupy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("stand_in", ["None", "types.SimpleNamespace(__version_info__=(0, 6), __version__='0.6')"])
+def test_a_jax_that_is_missing_or_too_old_is_named(stand_in):
+    program = f"import sys, types; sys.modules['jax'] = {stand_in}; import cupy_rmsnorm.jax"
+    assert "needs Python 3.11" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr

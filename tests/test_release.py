@@ -198,3 +198,24 @@ def test_it_installs_and_runs_outside_the_checkout(form, tmp_path):
     )
     assert kernels.is_relative_to(tmp_path) and (kernels.parent / "py.typed").exists()
     assert {path.name for path in kernels.rglob("*")} == {path.name for path in (ROOT / "kernels_cu").rglob("*")}
+
+
+def test_the_index_page_needs_no_file_beside_it():
+    assert not re.search(r"\]\(", (ROOT / "docs/package.md").read_text("utf-8"))
+
+
+@pytest.mark.download
+@pytest.mark.parametrize(
+    ("extras", "python", "wanted", "unwanted"),
+    [
+        ("cuda13,torch", "3.12", "torch==", "-cu12"),
+        ("torch,cuda13", "3.12", "torch==", "-cu12"),
+        ("cuda12,torch", "3.12", "torch==", "-cu13"),
+        ("jax,cuda13", "3.12", "jax==", "-cu12"),
+        ("jax", "3.10", "numpy==", "jax=="),
+    ],
+)
+def test_the_extras_resolve_to_one_cuda(extras, python, wanted, unwanted):
+    command = [sys.executable, "-m", "uv", "pip", "compile", "-", "--no-header", "--python-version", python]
+    found = subprocess.run(command, input=f"{ROOT}[{extras}]", capture_output=True, text=True, check=True).stdout
+    assert wanted in found and unwanted not in found

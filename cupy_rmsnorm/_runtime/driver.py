@@ -11,6 +11,7 @@ from typing import Any
 # From cuda.h.
 SM_COUNT, L2_BYTES, THREADS_PER_SM, MAJOR, MINOR, SHARED_BYTES_PER_SM = 16, 38, 39, 75, 76, 81
 MEMORY_KILOHERTZ, MEMORY_BUS_BITS = 36, 37
+_DEVICE_OF_POINTER = 9
 CLUSTER_DIMENSION, PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 RELAXED_CAPTURE, INVALID_CLUSTER_SIZE = 2, 912
 
@@ -53,7 +54,7 @@ def call(function: str, *arguments: Any) -> None:
 
 
 def query(function: str, *arguments: Any) -> int:
-    """PreparedCall a function whose first argument receives an int."""
+    """Call a function whose first argument receives an int."""
     result = c_int()
     call(function, byref(result), *arguments)
     return result.value
@@ -62,6 +63,11 @@ def query(function: str, *arguments: Any) -> int:
 def version() -> int:
     """The newest CUDA that the driver supports, as in 13000."""
     return query("cuDriverGetVersion")
+
+
+def device_of(address: int) -> int:
+    """The index of the GPU whose memory it is."""
+    return query("cuPointerGetAttribute", _DEVICE_OF_POINTER, ctypes.c_uint64(address))
 
 
 def active_clusters(function: c_void_p, config: LaunchConfig) -> int:

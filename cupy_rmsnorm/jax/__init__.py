@@ -6,12 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _api
+from . import _version  # noqa: F401  (it must refuse an old JAX before anything else fails on one)
+from ._launch import export_checks
 from ._primitives import normalize
 
 __all__ = [
     "add_layer_norm",
     "add_modulated_norm",
     "add_rms_norm",
+    "export_checks",
     "gated_rms_norm",
     "group_norm",
     "layer_norm",

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._spec.checks import checked_problem
 from .._spec.operands import ARGUMENTS, is_backward
-from .._spec.options import Options
+from .._spec.options import Options, from_text
 from .._spec.problem import Problem
 from .._spec.strides import dense
 
@@ -16,6 +16,13 @@ class NamedCall:
     options: Options
     given: tuple[str, ...]
     results: tuple[str, ...]
+
+    @classmethod
+    def from_text(cls, text: str) -> "NamedCall":
+        """From its repr, which stored programs hold."""
+        signature, brace, options = text.partition("{")
+        given, _, results = (tuple(part.split()) for part in signature.partition("->"))
+        return cls(from_text(brace + options), given, results)
 
     @property
     def backward(self) -> bool:

@@ -1,38 +1,90 @@
-"""The kernels inside an XLA program. XLA calls back into Python with its stream and its buffers, workspace included.
+"""The kernels inside an XLA program, as a custom call.
 
-This is what jax.experimental.buffer_callback lowers to. That function cannot be used itself: a shard's call is lowered
-later, in a module of its own, and the callback must be registered with the whole program's. So this file has all
-the private names of JAX's that the adapter uses.
+The call's one attribute is its text, and its buffers give the sizes. So a program that was stored needs nothing but
+the handler, which importing this registers. The last buffer is the workspace, whose size is fixed in the program.
 """
 
-import dataclasses
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from jax._src import dispatch
 
-from .._arrays import dlpack
 from .._plan.layout import ALIGNMENT, fold
 from .._plan.planner import plan
 from .._plan.sizes import example
-from .._runtime import devices
+from .._plan.tile import GpuLimits
+from .._runtime import devices, driver
 from .._runtime.plans import Launcher, Plans
 from .._spec.problem import Problem
+from . import _ffi
 from ._call import NamedCall
 
-# On a GPU, XLA records the launches in a CUDA graph, and calls back only when an address has changed.
-_TARGETS = {"cuda": "xla_buffer_python_gpu_callback_cmd_buffer", "cpu": "xla_buffer_python_cpu_callback"}
+TARGET = "cupy_rmsnorm"  # stored programs name it
+# An H100. It sizes the workspace where a program is exported for CUDA on a machine that has no GPU.
+_ABSENT_GPU = GpuLimits(90, 132, 2048, 50 << 20, (132, 120, 120), True, bytes_per_second=3.35e12)
 _running = threading.local()
-_launchers = devices.Cache()
+_problems, _launchers = devices.Cache(), devices.Cache()
 
 
-def needs_devices(primitive: Any) -> None:
-    """Otherwise JAX lowers it before it knows the mesh, which custom_partitioning asks for."""
-    dispatch.prim_requires_devices_during_lowering.add(primitive)
+def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
+    """What `jax.export.export` needs as `disabled_checks`, since it refuses custom calls that it does not know."""
+    return (jax.export.DisabledSafetyCheck.custom_call(TARGET),)
+
+
+# ---- While a program is traced.
+
+
+def emit(call: NamedCall, platform: str, *arrays: Array) -> list[Array]:
+    """Traces the call on whole arrays, or on one device's shards."""
+    problem, indices = call.problem(arrays), _local_gpus() if platform == "cuda" else [devices.HOST]
+    for index in indices:  # better now than in the first run, where other devices would wait
+        _launcher(problem, index)
+    gpus = [devices.device(index).limits for index in indices] or [_ABSENT_GPU]
+    room = max(1, *(example(plan(problem, gpu).workspace_bytes) for gpu in gpus))
+
+    # A result is declared with its axes in the order in which the kernels write them.
+    specs = [problem[name] for name in call.results]
+    orders = [np.argsort([-stride for stride in spec.strides], kind="stable") for spec in specs]
+    blanks = [
+        jax.ShapeDtypeStruct([spec.shape[axis] for axis in order], spec.dtype)
+        for spec, order in zip(specs, orders, strict=True)
+    ]
+    found = jax.ffi.ffi_call(TARGET, [*blanks, jax.ShapeDtypeStruct((room,), np.uint8)])(*arrays, call=repr(call))
+    return [each.transpose(np.argsort(order)) for each, order in zip(found, orders, strict=False)]
+
+
+def _local_gpus() -> list[int]:
+    try:
+        return [each.local_hardware_id for each in jax.local_devices(backend="cuda")]
+    except RuntimeError:  # there is no such backend
+        return []
+
+
+# ---- While it runs.
+
+
+def _execute(text: bytes, buffers: list[_ffi.Buffer], stream: int | None) -> None:
+    *arrays, workspace = buffers
+    index = devices.HOST if stream is None else driver.device_of(workspace.address)
+    if not devices.has_kernels(index):
+        raise RuntimeError("this program launches kernels, and a CPU has none")
+    if (problem := _problems.get(key := (text, *(each[1:] for each in arrays)))) is None:
+        problem = _problems.keep(key, _checked_problem(NamedCall.from_text(text.decode()), arrays))
+    addresses = [each.address for each in arrays]
+    misaligned = frozenset(name for (name, _), at in zip(problem.operands, addresses, strict=True) if at % ALIGNMENT)
+    _running.workspace = workspace
+    _launcher(problem, index, misaligned)(addresses, stream or 0)
+
+
+def _checked_problem(call: NamedCall, arrays: Sequence[_ffi.Buffer]) -> Problem:
+    """The program may come from another version, and the kernels must not write past its buffers."""
+    problem = call.problem([jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays])
+    wanted = [(sorted(spec.shape), spec.dtype) for _, spec in problem.fresh]
+    if [(sorted(each.shape), each.dtype) for each in arrays[problem.given :]] != wanted:
+        raise ValueError(f"the program's results are not those of {call}")
+    return problem
 
 
 def _launcher(problem: Problem, index: int, misaligned: frozenset[str] = frozenset()) -> Launcher:
@@ -43,59 +95,14 @@ def _launcher(problem: Problem, index: int, misaligned: frozenset[str] = frozens
 
 
 def _workspace(size: int) -> tuple[None, int]:
-    address, room = _running.workspace
+    """It is asked for before the first launch."""
+    address, (room,), _ = _running.workspace
     if size > room:
-        raise RuntimeError(f"the kernels need a workspace of {size} bytes, and XLA was asked for {room}")
+        raise RuntimeError(
+            f"this GPU needs a workspace of {size} bytes, and the program has {room}; it was made for another GPU or "
+            "by another version, so export or compile it again here"
+        )
     return None, address
 
 
-@dataclasses.dataclass
-class Callback:
-    """For one call in one program."""
-
-    call: NamedCall
-    platform: str
-    number: int = -1  # among the program's callbacks
-    problems: dict[Any, Problem] = dataclasses.field(default_factory=dict)  # by the operands' shapes
-
-    def register(self, module_context: Any) -> "Callback":
-        module_context.add_host_callback(self._run)
-        self.number = len(module_context.host_callbacks) - 1
-        return self
-
-    def emit(self, *arrays: Array) -> list[Array]:
-        """Traces the call on whole arrays, or on one device's shards."""
-        problem, room = self.call.problem(arrays), 1
-        self.problems[tuple(each.shape for each in arrays)] = problem
-        # Compiling must not wait for the callback: there the stream is being captured, and other devices wait.
-        is_gpu = self.platform == "cuda"
-        for index in (
-            [each.local_hardware_id for each in jax.local_devices(backend="cuda")] if is_gpu else [devices.HOST]
-        ):
-            _launcher(problem, index)
-            room = max(room, plan(problem, devices.device(index).limits).workspace_bytes)  # type: ignore[type-var, assignment]
-
-        # A result is declared with its axes in the order in which the kernels write them.
-        specs = [problem[name] for name in self.call.results]
-        orders = [sorted(range(len(spec.shape)), key=lambda axis, of=spec.strides: -of[axis]) for spec in specs]  # type: ignore[misc]
-        blanks = [
-            jax.ShapeDtypeStruct([s.shape[a] for a in order], s.dtype) for s, order in zip(specs, orders, strict=True)
-        ]
-        run = jax.ffi.ffi_call(_TARGETS[self.platform], [*blanks, jax.ShapeDtypeStruct((room,), np.uint8)])
-        found = run(*arrays, index=np.uint64(self.number))
-        return [each.transpose(np.argsort(order)) for each, order in zip(found, orders, strict=False)]
-
-    def _run(self, context: Any, *buffers: Any) -> tuple[()]:
-        """XLA turns an exception into an error of the call."""
-        *addresses, workspace = (dlpack.read("a buffer", each.__dlpack__()).address for each in buffers)
-        problem = self.problems[tuple(tuple(each.shape) for each in buffers[: len(self.call.given)])]
-        index, stream = (
-            (buffers[0].__dlpack_device__()[1], context.stream) if self.platform == "cuda" else (devices.HOST, 0)
-        )
-        _running.workspace = workspace, buffers[-1].shape[0]
-        _launcher(problem, index, _misaligned(problem, addresses))(addresses, stream)
-        return ()
-
-
-def _misaligned(problem: Problem, addresses: Sequence[int]) -> frozenset[str]:
-    return frozenset(name for (name, _), at in zip(problem.operands, addresses, strict=True) if at % ALIGNMENT)
+_ffi.register(TARGET, _execute)

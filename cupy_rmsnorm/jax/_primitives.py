@@ -33,8 +33,8 @@ from .._spec.options import Options
 from .._spec.steps.residual import Residual
 from ._call import NamedCall
 from ._formula import JaxFormula
-from ._launch import Callback, needs_devices
-from ._sharding import is_partly_manual, partitioned, typed_alike
+from ._launch import emit
+from ._sharding import is_partly_manual, is_split, needs_devices, partitioned, typed_alike
 
 run, tangent = Primitive("cupy_rmsnorm"), Primitive("cupy_rmsnorm_tangent")
 
@@ -87,11 +87,24 @@ def _result_types(*types: ShapedArray, call: NamedCall) -> list[ShapedArray]:
 def _lowered(platform: str, context: mlir.LoweringRuleContext, *values: object, call: NamedCall) -> Any:
     problem, function = call.problem(context.avals_in), functools.partial(_by_formula, call=call)
     has_kernels = platform == "cuda" or (platform == "cpu" and devices.has_kernels(devices.HOST))
-    if has_kernels and is_partly_manual(context.module_context.axis_context):
-        warnings.warn("in a shard_map over only some of the mesh's axes, cupy_rmsnorm runs its formula", stacklevel=1)
+    if has_kernels and (reason := _why_no_kernels(context)):
+        warnings.warn(f"{reason}, cupy_rmsnorm runs its formula", stacklevel=1)
     elif has_kernels and 0 not in problem["x"].shape:
-        function = partitioned(problem, Callback(call, platform).register(context.module_context).emit)  # type: ignore[assignment]
+        function = functools.partial(emit, call, platform)
+        if is_split(context.module_context.axis_context):
+            function = partitioned(problem, function)  # type: ignore[assignment]
     return mlir.lower_fun(function, multiple_results=True)(context, *values)
+
+
+def _why_no_kernels(context: mlir.LoweringRuleContext) -> str | None:
+    module = context.module_context
+    if is_partly_manual(module.axis_context):
+        return "in a shard_map over only some of the mesh's axes"
+    if module.lowering_parameters.for_export and is_split(module.axis_context):
+        return "in an export over several devices, outside shard_map"  # a partitioning rule cannot be stored
+    if any(jax.export.is_symbolic_dim(size) for each in context.avals_in for size in each.shape):  # type: ignore[attr-defined]
+        return "with symbolic sizes"  # the workspace needs a size
+    return None
 
 
 def _run_jvp(primals: Sequence[Array], tangents: Sequence[object], *, call: NamedCall) -> object:

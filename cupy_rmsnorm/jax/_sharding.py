@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax._src import dispatch
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -35,6 +36,19 @@ def is_partly_manual(axis_context: Any) -> bool:
     """There JAX tells a partitioning rule no mesh, and without a rule XLA would gather the rows."""
     manual = getattr(axis_context, "manual_axes", ())
     return bool(manual) and set(manual) != set(axis_context.mesh.axis_names)
+
+
+def is_split(axis_context: Any) -> bool:
+    """Whether XLA may divide a call among devices. Inside shard_map it is one device's already."""
+    return not getattr(axis_context, "manual_axes", ()) and getattr(axis_context, "num_devices", None) != 1
+
+
+def needs_devices(primitive: Any) -> None:
+    """Otherwise JAX lowers it before it knows the mesh, which custom_partitioning asks for.
+
+    This is the one private name of JAX's that the adapter imports. There is no public one.
+    """
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def _on_one_device(

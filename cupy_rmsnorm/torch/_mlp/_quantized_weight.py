@@ -101,7 +101,7 @@ class QuantizedWeight(Tensor):
         vars(made).update(attributes)
         return made.requires_grad_(self.requires_grad)  # type: ignore[return-value]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.dequantize()!r}, requires_grad={self.requires_grad})"
 
 

@@ -1,0 +1,56 @@
+"""A function's result together with its backward."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from . import gate, groups, modulation, plain, residual, rotation
+
+_FUNCTIONS = {
+    name: each
+    for module in (gate, groups, modulation, plain, residual, rotation)
+    for name, each in vars(module).items()
+}
+# For each function that has gradients: its forward and its backward, and its own and its backward's signatures.
+_PAIRS = {
+    function: (_FUNCTIONS[f"{name}_forward"], backward, inspect.signature(function), inspect.signature(backward))
+    for name, function in _FUNCTIONS.items()
+    if (backward := _FUNCTIONS.get(f"{name}_backward"))
+}
+
+
+def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
+    """(function(*args, **kwargs), backward), where `backward(dy)` gives the gradients with the same options.
+
+    `function` is one of the array functions, such as `rms_norm`. The gradients are those that its `_backward` returns,
+    and `backward` takes that one's `out`. After a residual add the result is (y, total), and the call is
+    `backward(dy, dtotal)`, with None for one that went unused.
+
+    `backward` keeps the arguments and the total, not copies of them: change none of them before it has run.
+    """
+    if not any(function is each for each in _PAIRS):
+        known = ", ".join(sorted(each.__name__ for each in _PAIRS))
+        raise TypeError(
+            f"function is {getattr(function, '__name__', function)!r}; it must be one of cupy_rmsnorm's {known}"
+        )
+    forward, backward, signature, backwards_signature = _PAIRS[function]
+    given = signature.bind(*args, **kwargs).arguments
+    for name in ("out", "residual_out"):
+        if given.pop(name, None) is not None:
+            raise TypeError(f"{name} is given, but vjp writes into no argument, since backward may need it")
+
+    y, *rest, rstd = forward(*args, **kwargs)
+    has_total = "residual" in given
+    kept = {**given, "rstd": rstd, "dx_dtype": getattr(given["x"], "dtype", None)}
+    kept.update(zip(("total", "mean") if has_total else ("mean",), rest, strict=False))
+    if has_total and given.get("x_scale") is None:
+        del kept["x"]
+    kept = {name: value for name, value in kept.items() if name in backwards_signature.parameters}
+
+    def gradients(dy: Any, *, out: Any = None) -> Any:
+        return backward(dy, **kept, out=out)
+
+    def gradients_with_total(dy: Any, dtotal: Any = None, *, out: Any = None) -> Any:
+        return backward(dy, dtotal, **kept, out=out)
+
+    return ((y, rest[0]), gradients_with_total) if has_total else (y, gradients)
