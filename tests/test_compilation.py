@@ -35,12 +35,13 @@ def test_every_kernel_compiles(arch, share, recorder):
     activation.backward([hidden], activation.forward(hidden))
     activation.quantized(hidden, one := torch.ones(()))
     quantized_backward(activation, hidden, hidden[:, :16], [one, one], torch.float8_e5m2, [True] * 3)
-    for how in ("current", "delayed", "strips", "squares"):
+    for how in ("current", "delayed", "strips", "squares", "mx"):
         quantize(hidden, torch.float8_e5m2, Forms(True, True), how, one)
     for each in (
         problem((4096, 32768)),
         problem((4096, 16384), True),
         problem((8, 4099), False, "fp8", "float16"),
+        problem((8, 4096), False, "fp8", block_size=32, scale_format="e8m0_tiled"),
         problem((8, 4099), True, "gate_after", "float64"),
         problem((8, 4096), True, "gate_before"),
         problem((64, 1 << 20), False, "layer"),
@@ -77,6 +78,7 @@ SPILL_CASES = [
     {"shape": (8192, 32, 128), "weight_shape": (32, 128)},
     {"shape": (32, 256, 4096), "axis": 1},
     {"shape": (8192, 1024), "rounding": "before_weight"},
+    {"shape": (8192, 7168), "operation": "fp8", "block_size": 32, "scale_format": "e8m0_tiled"},
     rotation((8, 2048, 16, 128), rounding="before_weight", stepwise=True),
     rotation((1, 4608, 24, 128), "float32", interleaved=True, stepwise=True),
     modulation((128, 256, 1152), stepwise=True),

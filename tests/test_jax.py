@@ -239,7 +239,8 @@ def test_a_shard_map_over_part_of_a_mesh_says_that_it_runs_the_formula():
 
 @pytest.mark.parametrize("scale_format", ["e8m0", "e8m0_tiled"])
 def test_e8m0_scales(place, scale_format):
-    y = test_mxfp8.edges()[[0, 1, 2, 3, 7, 8, 9]]  # XLA takes subnormal numbers for zeros
+    # On XLA's threads of a CPU subnormal numbers are zeros, and the kernels scale an infinity by one.
+    y = test_mxfp8.edges()[[0, 1, 2, 3, 7, 9] if place else [0, 1, 2, 3, 7, 8, 9]]
     found = jax.jit(functools.partial(ours.rms_norm_fp8, block_size=32, scale_format=scale_format))(
         np.zeros_like(y), None, y
     )

@@ -3,6 +3,7 @@
 
 #define DEVICE inline
 #define UNROLL
+#define NO_UNROLL
 #define KERNEL(name, threads, blocks_per_sm)                                                     \
   static void body(const Args& args);                                                            \
   extern "C" void rmsnorm_##name(const void* args) { body(*static_cast<const Args*>(args)); }    \
