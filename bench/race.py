@@ -25,7 +25,7 @@ def admitted(workload: Workload, rivals: Mapping[str, Contestant]) -> tuple[dict
     entrants, left_out = {**rivals, OURS: by_autograd(workload.ours)}, {}
     for name, contestant in entrants.items():
         try:
-            _check(name, contestant, inputs, gradients, expected)
+            _check(name, contestant, inputs, gradients, expected, workload.most_error)
         except (Unavailable, NotImplementedError, AssertionError) as error:
             if name == OURS:
                 raise
@@ -87,7 +87,7 @@ def _streaming(workload: Workload, sets: Sequence[Sequence[Tensor]], outputs: Se
 
 
 def _check(
-    name: str, contestant: Contestant, inputs: Sequence[Tensor], gradients: Any, expected: Sequence[Tensor]
+    name: str, contestant: Contestant, inputs: Sequence[Tensor], gradients: Any, expected: Sequence[Tensor], most: float
 ) -> None:
     # Some contestants work in place, and only where there is no gradient.
     outputs, backward = contestant(*(inputs if gradients else [tensor.clone() for tensor in inputs]))
@@ -95,4 +95,4 @@ def _check(
         [*outputs, *(backward(gradients) if backward and gradients else ())], expected, strict=False
     ):
         error = float((found.detach().float() - wanted.float()).norm() / wanted.float().norm())
-        assert found.shape == wanted.shape and error < 0.02, f"{name} is wrong: its relative error is {error:.3g}"
+        assert found.shape == wanted.shape and error < most, f"{name} is wrong: its relative error is {error:.3g}"

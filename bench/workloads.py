@@ -58,6 +58,7 @@ class Workload:
     lay_out_inputs: Callable[[list[Tensor]], list[Tensor]] = list
     lay_out_gradient: Callable[[Tensor], Tensor] = Tensor.contiguous
     has_gradient: bool = True
+    most_error: float = 0.02  # relative, from the formula's results
     counts_parameters: bool = False  # and their gradients, among the bytes that must move
     limits: tuple[float, float] = (1.15, 1.30)  # over the stream, where it has no peer
 
@@ -194,9 +195,9 @@ def _mxfp8(rows: int, cols: int, scale_format: Any) -> Workload:
             scales = scales.view(rows // 128, 4, 32, cols // 128, 4).transpose(1, 3).flatten()
         return data, scales.view(torch.float8_e8m0fnu)
 
-    return Workload(
-        f"MXFP8, {scale_format}, {rows} × {cols}", (rows, cols), BF16, fused, written_out, has_gradient=False
-    )
+    # Inductor skips y's rounding, and so gives a few blocks the next scale, with values of half the size.
+    name = f"MXFP8, {scale_format}, {rows} × {cols}"
+    return Workload(name, (rows, cols), BF16, fused, written_out, has_gradient=False, most_error=0.06)
 
 
 FUSION_SHAPES = ((16384, 4096), (8192, 7168), (32, 4096))

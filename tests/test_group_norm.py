@@ -97,6 +97,7 @@ def check(backend, case, arrays=None):
 CASES = {
     "channels first": Groups((2, 20, 72, 40), 4, options=SILU),
     "channels last": Groups((2, 80, 24, 25), 8, options=SILU, layouts=LAST),
+    "channels last, in fours": Groups((2, 96, 24, 25), 8, options=SILU, layouts=LAST),
     "odd, first": Groups((3, 6, 7, 7), 3, "float32", bias=None),
     "odd, last": Groups((2, 30, 9, 33), 6, "float16", "float32", None, {"channel_axis": 1}, LAST),
     "no positions": Groups((37, 48), 3, options=SILU),

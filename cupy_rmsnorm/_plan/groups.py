@@ -30,14 +30,6 @@ _MOST_TERMS_OF_A_WARP = 256  # where the chunks' sums are added up
 _LEAST_COPIED = 1 << 18  # elements of a sample
 
 
-def ELEMENTS(problem, n):
-    return n
-
-
-def TUNE(kernel, tile, steps):
-    return tile._replace(prefetches_to_registers=True)
-
-
 def has_positions(problem: Problem) -> bool:
     """Whether a channel of a sample is anything but one element."""
     return any(problem["x"].shape[axis] != 1 for axis in _position_axes(problem))
@@ -94,6 +86,9 @@ class GroupPlanner:
         self.layout = _folded(problem, self.is_channels_last)
         self.channels: int = problem["x"].shape[problem.axes[0]]
         self.positions: int = math.prod(problem["x"].shape[axis] for axis in _position_axes(problem))
+        # Where a thread's 8 channels share few statistics, it holds less with 4: 70 against 75 at 2 x 320 x 128 x 128.
+        is_uneven = self.channels // self.layout.groups % 4 != 0
+        self.has_half_vectors = self.is_channels_last and is_uneven and elements_per_vector(problem) == 8
         self.tile = self._tile()
         self.steps: list[Step] = []
         self.steps_after: list[Step] = []
@@ -142,8 +137,10 @@ class GroupPlanner:
         size *= 1 if all(slot.access == "aligned" for slot in read) else 2  # those take more registers
         batch = min(steps, max(1, _BYTES_IN_FLIGHT // ceil_power_of_two(size)))
         is_large = self.problem.accumulator == "float64" or (self.is_channels_last and self.problem.backward)
-        tile = tile._replace(batch=batch, blocks_per_sm=2 if is_large else 3 if self.is_channels_last else 4)
-        tile = TUNE(kernel, tile, steps)
+        blocks_per_sm = 2 if is_large else 3 if self.is_channels_last else 4
+        if self.has_half_vectors:
+            batch, blocks_per_sm = min(batch, 8), blocks_per_sm + 1
+        tile = tile._replace(batch=batch, blocks_per_sm=blocks_per_sm)
         strips = ceil_div(self.channels, tile.span if self.is_channels_last else tile.rows)
         self._add(kernel, self.layout.rows * strips * chunks, tile, slots, steps, chunks)
 
@@ -164,7 +161,7 @@ class GroupPlanner:
     # ---- Shares of work.
 
     def _tile(self) -> Tile:
-        elements = ELEMENTS(self.problem, elements_per_vector(self.problem))
+        elements = 4 if self.has_half_vectors else elements_per_vector(self.problem)
         vectors = ceil_div(max(self.layout.cols, 1), elements)
         if self.is_channels_last:
             # Fewer lanes, if that leaves fewer of them idle in the last strip.
@@ -179,7 +176,8 @@ class GroupPlanner:
         tile = self.tile
         all_steps = ceil_div(self.positions, tile.rows if self.is_channels_last else tile.span)
         for_each_warp = self.channels * self.positions // (32 * tile.elements * _WARPS_FOR_EACH_SM * self.gpu.sm_count)
-        steps = min(max(ceil_power_of_two(for_each_warp), _LEAST_STEPS), most_steps, ceil_power_of_two(all_steps))
+        least, most = (2 * steps if self.has_half_vectors else steps for steps in (_LEAST_STEPS, most_steps))
+        steps = min(max(ceil_power_of_two(for_each_warp), least), most, ceil_power_of_two(all_steps))
         return ceil_div(all_steps, steps), steps
 
     def _terms_of_group(self, chunks: int) -> int:

@@ -5,7 +5,7 @@ KERNEL(group_backward, RowTile::kThreads, kBlocksPerSm) {
   // Last block first: what the first pass read last is still in L2.
   const Patch patch(args, block_count() - 1 - block_index());
   let_next_kernel_start();
-  if (kPrefetchToRegisters) patch.prefetch(args);
+  patch.prefetch(args);
   wait_for_previous_kernel();
 
   const NormAgain norm(args, patch);

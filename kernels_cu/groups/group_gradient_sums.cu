@@ -5,7 +5,7 @@
 KERNEL(group_gradient_sums, RowTile::kThreads, kBlocksPerSm) {
   const Patch patch(args, block_index());
   let_next_kernel_start();
-  if (kPrefetchToRegisters) patch.prefetch(args);
+  patch.prefetch(args);
   wait_for_previous_kernel();
 
   const NormAgain norm(args, patch);

@@ -112,10 +112,10 @@ struct Patch {
     return {tile, row};
   }
 
-  // Asks L2 for one batch of steps. It is safe while the previous kernel runs, and hides the wait for the statistics.
-  DEVICE void prefetch(const Args& args, u32 first = 0) const {
+  // Asks L2 for the first steps. It is safe while the previous kernel runs, and hides the wait for the statistics.
+  DEVICE void prefetch(const Args& args) const {
     UNROLL for (int i = 0; i < kBatch; i++) {
-      const Step at = step(args, first + i);
+      const Step at = step(args, i);
       Fragment<X, RowTile>::prefetch(args, at.tile, at.row);
       Fragment<Dy, RowTile>::prefetch(args, at.tile, at.row);
     }
@@ -131,7 +131,6 @@ struct Patch {
         x[i].load(args, at.tile, at.row);
         dy[i].load(args, at.tile, at.row);
       }
-      if (kLooksAhead && kAtOnce == kBatch && first + kAtOnce < u32(args.walkers)) prefetch(args, first + kAtOnce);
       UNROLL for (int i = 0; i < kAtOnce; i++) use(step(args, first + i), x[i], dy[i], i == 0 && first == 0);
     }
   }
