@@ -67,7 +67,7 @@ FOLDERS = {
     "_runtime": "_spec _plan",
     "_arrays": "_spec _runtime",
     "_api": "_spec _arrays",
-    "jax": "_spec _plan _runtime _arrays _api",
+    "jax": "_spec _plan _runtime _api",
     "torch._dispatch": "_spec _plan _runtime",
     "torch._patch": "_spec torch._dispatch",
     "torch._mlp": "_spec _plan _runtime torch._dispatch",

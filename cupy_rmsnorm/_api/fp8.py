@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._arrays.e8m0 import as_bytes, as_e8m0
 from .._arrays.request import ArrayRequest, answered
+from .._spec.e8m0 import as_bytes, as_e8m0
 from .._spec.operands import ARGUMENTS, forward_results
 from .._spec.options import Fp8Format, Rounding, ScaleFormat, checked_options
 from .._spec.results import Array, Quantized

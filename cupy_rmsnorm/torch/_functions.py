@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arrays.e8m0 import as_bytes, as_e8m0
+from .._spec.e8m0 import as_bytes, as_e8m0
 from .._spec.options import Activation, Fp8Format, PostActivation, Rounding, ScaleFormat
 from .._spec.results import Quantized
 from ._dispatch import legacy, operators

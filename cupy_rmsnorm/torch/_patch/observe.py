@@ -7,7 +7,6 @@ never changed. The forward is told that its tensors are on a GPU, since only the
 import collections
 import copy
 import functools
-import gc
 import inspect
 import math
 import re
@@ -22,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._dispatch.internals import PLUMBING_HOMES, autocast_widens_rms_norm
 from .classes import ModuleClass
+from .garbage import no_collection
 from .lengths import Length
 from .reads import CONTAINERS, Reads, is_library, is_plain_value
 
@@ -99,18 +99,15 @@ class Observer(TorchFunctionMode):
         self._counts: collections.Counter[str | None] = collections.Counter()
         self._copies: list[tuple[str, Any, Any]] = []
         self._known, self._objection, self._is_inside = {id(t): t for t in inputs}, "", False
-        collects = gc.isenabled()
-        try:
-            gc.disable()  # the finalisers that a collection runs would count as the forward's calls
-            with self:
-                sys.setprofile(self._on_call)
-                output = self.original.forward(self._stand_in, *inputs)
-        except Exception:  # someone else's code, on inputs that it may not be meant for
-            output = None
-        finally:
-            sys.setprofile(None)
-            if collects:
-                gc.enable()
+        with no_collection():  # the finalisers that one runs would count as the forward's calls
+            try:
+                with self:
+                    sys.setprofile(self._on_call)
+                    output = self.original.forward(self._stand_in, *inputs)
+            except Exception:  # someone else's code, on inputs that it may not be meant for
+                output = None
+            finally:
+                sys.setprofile(None)
         if isinstance(output, Tensor):
             self._account_for([output])
         for path, given, value in self._copies:

@@ -7,7 +7,6 @@ other input is copied in, and whatever outlives the call is copied out.
 import collections
 import contextlib
 import functools
-import gc
 import operator
 import threading
 import weakref
@@ -20,6 +19,7 @@ from torch.fx import GraphModule, Node
 
 from ..._dispatch import internals
 from ..._dispatch.internals import example_of
+from ..garbage import no_collection
 from ..report import Record
 from . import pieces
 from .pieces import Cut, Inputs
@@ -77,12 +77,9 @@ def _side_stream(device: torch.device, stream: int) -> torch.cuda.Stream:
 @contextlib.contextmanager
 def _fit_to_capture() -> Iterator[None]:
     """Autocast's copies of the weights die with its `with`. Collecting a CUDA graph would end the capture."""
-    with contextlib.ExitStack() as stack:
+    with no_collection(), contextlib.ExitStack() as stack:
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        if gc.isenabled():
-            stack.callback(gc.enable)
-            gc.disable()
         yield
 
 
