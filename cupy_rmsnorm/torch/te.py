@@ -24,7 +24,7 @@ from ._mlp import (
     is_fp8_available,
     quantized_model_init,
 )
-from ._placement import gpu_by_default, materialise
+from ._mlp._placement import gpu_by_default, materialise
 
 __all__ = [
     "DelayedScaling",

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from .._placement import materialise
 from ._context import Storage, state
 from ._delayed import Amaxes
 from ._delivery import Deferred
 from ._gemm import Group
 from ._kept import KeptWeights
+from ._placement import materialise
 from ._quantize import E4M3, restored, stored
 from ._quantized_weight import FirstValues, QuantizedWeight
 from ._steps import Fp8Steps
