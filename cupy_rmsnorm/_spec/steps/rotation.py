@@ -80,7 +80,8 @@ class Rotation(FusedStep):
         return dy if formula.options.rotate_first else _rotated_back(formula, dy)
 
     def before_norm_tangent(self, formula: Formula[Values], dvalues: Values, tangents: Mapping[str, Values]) -> Values:
-        return _rotated_tangent(formula, dvalues) if formula.options.rotate_first else dvalues
+        is_zero = not dvalues.shape  # where x has no tangent, it is a single zero
+        return _rotated_tangent(formula, dvalues) if formula.options.rotate_first and not is_zero else dvalues
 
     def after_norm_tangent(
         self, formula: Formula[Values], dnorm: Values, xhat: Values, tangents: Mapping[str, Values]
