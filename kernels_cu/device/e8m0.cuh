@@ -1,25 +1,25 @@
 // MXFP8's scale: one byte, a power of two with bias 127. PTX converts to it only on Blackwell, so this uses integers.
 #include "device/formats.cuh"
 
-// They order as the magnitudes do, with NaN above infinity.
-DEVICE u32 magnitude_bits(float value) { return bits_of(value) & 0x7fffffff; }
+#ifndef NATIVE_LARGER_OR_NAN
+// Of two magnitudes. Their bits order as they do, with NaN above infinity.
+DEVICE float larger_or_nan(float a, float b) { return (bits_of(a) & 0x7fffffff) > (bits_of(b) & 0x7fffffff) ? a : b; }
+#endif
 
-// The least scale that brings the largest of the values within `limit`. It is 254 for an infinity and 255 for NaN.
-// As a float, so that the largest of several threads' can be found like any other.
-template <class T, int N> DEVICE float e8m0_for(const Vector<T, N>& values, float limit) {
-  u32 largest = 0;
-  UNROLL for (int i = 0; i < N; i++) {
-    const u32 bits = magnitude_bits(convert<float>(values.at[i]));
-    largest = bits > largest ? bits : largest;
-  }
+// The least scale that brings a block within `limit`. It is 254 for an infinity and 255 for NaN. The block's values
+// are those of the lanes whose numbers differ in the bits from kFirst up to kEnd. Every lane must call it.
+template <int kFirst, int kEnd, class T, int N> DEVICE u32 e8m0_for(const Vector<T, N>& values, float limit) {
+  float largest = magnitude(convert<float>(values.at[0]));
+  UNROLL for (int i = 1; i < N; i++) largest = larger_or_nan(largest, magnitude(convert<float>(values.at[i])));
+  UNROLL for (int mask = kFirst; mask < kEnd; mask *= 2) largest = larger_or_nan(largest, shuffle_xor(largest, mask));
   // Either limit is 1.75 times a power of two, so the exponent is carried up from above 1.75.
-  const int byte = int((largest + 0x1fffff) >> 23) - int(bits_of(limit) >> 23) + 127;
-  return largest > 0x7f800000 ? 255 : largest == 0x7f800000 ? 254 : byte < 0 ? 0 : byte;
+  const u32 bits = bits_of(largest) & 0x7fffffff;
+  const int byte = int((bits + 0x1fffff) >> 23) - int(bits_of(limit) >> 23) + 127;
+  return bits > 0x7f800000 ? 255 : bits == 0x7f800000 ? 254 : byte < 0 ? 0 : byte;
 }
 
 // What the values are multiplied by. As in Transformer Engine, those of the least scale stay as they are, and vanish.
-DEVICE float e8m0_inverse(float scale) {
-  const u32 byte = u32(scale);
+DEVICE float e8m0_inverse(u32 byte) {
   return float_from(byte == 0 ? 0x3f800000 : byte == 255 ? 0x7fffffff : byte == 254 ? 0x400000 : (254 - byte) << 23);
 }
 
@@ -29,4 +29,4 @@ DEVICE i64 place_in_tiles(i64 row, u32 block, u32 blocks_of_row) {
   return tile * 512 + (u32(row) % 32 * 16 + u32(row) % 128 / 32 * 4 + block % 4);
 }
 
-DEVICE void store_e8m0(char* address, float scale) { Packet<uint8, 1>::pack(Vector<float, 1>(scale)).store(address); }
+DEVICE void store_e8m0(char* address, u32 byte) { store_global<1>(address, &byte); }

@@ -126,7 +126,7 @@ template <class F, int N> struct Packet {
       else if constexpr (kSame<F, float32>) word = bits_of(single(w));
       else if constexpr (kSame<F, float16>) word = float16_pair(single(2 * w), single(2 * w + 1));
       else if constexpr (kSame<F, bfloat16>) word = bfloat16_pair(single(2 * w), single(2 * w + 1));
-      else if constexpr (kSame<F, uint8>) word = u32(single(0));
+      else if constexpr (kSame<F, uint8>) word = 0;  // store_e8m0 writes those
       else word = float8_pair<F::kMantissaBits>(single(4 * w), single(4 * w + 1)) |
                   float8_pair<F::kMantissaBits>(single(4 * w + 2), single(4 * w + 3)) << 16;
     }

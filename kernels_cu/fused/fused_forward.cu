@@ -48,7 +48,9 @@ KERNEL(fused_forward, RowTile::kThreads, kBlocksPerSm) {
   }
 
   const auto y_at = [&](int k) { return input.y(args, parameters, statistics, k); };
-  if constexpr (kFp8Largest > 0) {
+  if constexpr (kScaleFormat != ScaleFormat::kFloat32) {
+    Microscaler<RowTile>(args, tile, row).store(y_at);
+  } else if constexpr (kFp8Largest > 0) {
     Quantizer<RowTile> quantizer(args, tile, row, y_at);
     constexpr bool kScalesRow = ScaleOut::kPresent && kScaleBlock == 0;
     const Acc largest = kScalesRow || Amax::kPresent ? quantizer.largest_in_span(reduce) : 0;

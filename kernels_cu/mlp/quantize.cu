@@ -20,7 +20,10 @@ struct Args {
 };
 
 DEVICE float scale_for(float largest) { return fp8_scale<kPowerOfTwo>(largest, Fp8::kLargest); }
-DEVICE float inverse_of(float scale) { return kScaling == Scaling::kMx ? e8m0_inverse(scale) : rough_reciprocal(scale); }
+// An E8M0 scale is held as the bits of a float.
+DEVICE float inverse_of(float scale) {
+  return kScaling == Scaling::kMx ? e8m0_inverse(bits_of(scale)) : rough_reciprocal(scale);
+}
 
 KERNEL(quantize, 256, 2) {
   const Square at(args.rows, args.cols);
@@ -60,12 +63,13 @@ KERNEL(quantize, 256, 2) {
   } else if constexpr (kScaling == Scaling::kMx) {
     // A block has one whole tile of either form's scales. What lies past the matrix is zero, and so pads it.
     UNROLL for (int i = 0; i < 8; i++) {
-      row_scales.at[i] = largest_in_lanes<1, 4>(e8m0_for(values[i], Fp8::kLargest));
-      column_scales.at[i] = largest_in_lanes<4, 16>(e8m0_for(column(i), Fp8::kLargest));
+      const u32 of_row = e8m0_for<1, 4>(values[i], Fp8::kLargest), of_column = e8m0_for<4, 16>(column(i), Fp8::kLargest);
       if (kByRows && at.own_col % 32 == 0)
-        store_e8m0(args.row_scales + place_in_tiles(at.row + i, at.col / 32, (args.cols + 31) / 32), row_scales.at[i]);
+        store_e8m0(args.row_scales + place_in_tiles(at.row + i, at.col / 32, (args.cols + 31) / 32), of_row);
       if (kByColumns && at.own_row % 32 == 0)
-        store_e8m0(args.column_scales + place_in_tiles(at.col + i, at.row / 32, (args.rows + 31) / 32), column_scales.at[i]);
+        store_e8m0(args.column_scales + place_in_tiles(at.col + i, at.row / 32, (args.rows + 31) / 32), of_column);
+      row_scales.at[i] = float_from(of_row);
+      column_scales.at[i] = float_from(of_column);
     }
   } else {
     struct Parts {

@@ -1,5 +1,5 @@
 // One span of one row going forward, held in registers.
-#include "device/e8m0.cuh"
+#include "norm/microscaling.cuh"
 #include "norm/rotation.cuh"
 #include "tile/reduce.cuh"
 #include "norm/statistics.cuh"
@@ -116,11 +116,6 @@ template <class T> class Quantizer {
     UNROLL for (int k = 0; k < T::kVectors; k++) {
       const auto unrounded = y_at(k);
       ::store<Normalized>(args, tile, row, k, unrounded);
-      if constexpr (kScaleFormat != ScaleFormat::kFloat32) {  // the scale itself shows an infinity
-        y[k] = round_to<OutFormat>(unrounded);
-        largest[k] = Size(e8m0_for(y[k], kFp8Largest));
-        continue;
-      }
       // An infinity would saturate, so it becomes NaN. A finite y that overflows its format still saturates.
       y[k] = multiply_add(unrounded, Acc(0), round_to<OutFormat>(unrounded));
       const auto counted = tile.zero_padding(k, y[k]);
@@ -139,47 +134,19 @@ template <class T> class Quantizer {
     if (magnitude(inverse) > kLargestFloat) inverse = inverse < 0 ? -kLargestFloat : kLargestFloat;
     UNROLL for (int k = 0; k < T::kVectors; k++) {
       if constexpr (kScaleBlock > 0) {
+        constexpr int kBlockLanes = kScaleBlock / T::kElements;
         static_assert(kBlockLanes <= T::kLanes);
-        const Acc of_block = lane_tree<1, kBlockLanes>(largest[k], Largest{}).at[0];
-        scale = kScaleFormat == ScaleFormat::kFloat32 ? fp8_scale(of_block) : convert<float>(of_block);
-        inverse = kScaleFormat == ScaleFormat::kFloat32 ? rough_reciprocal(scale) : e8m0_inverse(scale);
-        if (writes_scale(row, k)) {
-          if constexpr (kTilesScales) store_in_tiles(args, number_of(args, row), block_of(k), scale);
-          else row.write<ScaleOut>(args, scale, block_of(k));
-        }
+        scale = fp8_scale(lane_tree<1, kBlockLanes>(largest[k], Largest{}).at[0]);
+        if (tile.lane % kBlockLanes == 0 && tile.holds(k))
+          row.write<ScaleOut>(args, scale, (tile.first_col + tile.col(k)) / kScaleBlock);
+        inverse = rough_reciprocal(scale);
       }
       ::store<Y>(args, tile, row, k, y[k] * convert<Acc>(inverse));
     }
-    if constexpr (kTilesScales) pad_tiles(args, row);
   }
 
  private:
-  static constexpr bool kTilesScales = kScaleFormat == ScaleFormat::kE8M0Tiled;
-  static constexpr int kBlock = kScaleBlock ? kScaleBlock : T::kElements, kBlockLanes = kBlock / T::kElements;
-
-  DEVICE bool writes_scale(const Row& row, int k) const { return row.live && tile.lane % kBlockLanes == 0 && tile.holds(k); }
-  DEVICE u32 block_of(int k) const { return u32(tile.first_col + tile.col(k)) / kBlock; }
-
-  // Tiled scales have strides that count rows.
-  DEVICE static i64 number_of(const Args& args, const Row& row) { return row.position.offset(args.strides[ScaleOut::kSlot]); }
-  DEVICE static void store_in_tiles(const Args& args, i64 row, u32 block, float scale) {
-    store_e8m0(args.addresses[ScaleOut::kSlot] + place_in_tiles(row, block, u32(args.cols) / kBlock), scale);
-  }
-
-  // With zeros. The last block's thread writes those beside it, and the first rows' threads those below the last row.
-  DEVICE void pad_tiles(const Args& args, const Row& row) const {
-    const u32 blocks = u32(args.cols) / kBlock;
-    const i64 own = number_of(args, row), padded_rows = (args.rows + 127) / 128 * 128;
-    if (blocks % 4 == 0 && own + args.rows >= padded_rows) return;
-    NO_UNROLL for (int k = 0; k < T::kVectors; k++) {
-      if (!writes_scale(row, k)) continue;
-      const u32 first = block_of(k), end = first + 1 == blocks ? (blocks + 3) / 4 * 4 : first + 1;
-      NO_UNROLL for (i64 at = own; at < padded_rows; at += args.rows)
-        NO_UNROLL for (u32 block = at == own ? first + 1 : first; block < end; block++) store_in_tiles(args, at, block, 0);
-    }
-  }
-
   const T& tile;
   typename T::Values y[T::kVectors];
-  Size largest[T::kVectors];  // or the E8M0 scale that it needs
+  Size largest[T::kVectors];
 };

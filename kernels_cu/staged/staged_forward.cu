@@ -23,6 +23,8 @@ KERNEL(staged_forward, RowTile::kThreads, kBlocksPerSm) {
     SpanReducer<RowTile, 1> reduce(tile);
     const Acc largest = Quantizer<RowTile>(args, tile, row, y_at).largest_in_span(reduce);
     if (tile.leads()) row.write<SpanSums>(args, largest, share.span);
+  } else if constexpr (kScaleFormat != ScaleFormat::kFloat32) {
+    Microscaler<RowTile>(args, tile, row).store(y_at);
   } else if constexpr (kFp8Largest > 0) {
     Quantizer<RowTile>(args, tile, row, y_at).store(args, row, scale);
   } else {
