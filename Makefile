@@ -42,7 +42,7 @@ test-torch-%: $(VENV)/.tools
 
 test-jax-%: $(VENV)/.tools
 	$(BIN)/uv venv --quiet --allow-existing $(if $(filter newest,$*),--python $(NEWEST_PYTHON)) build/versions/jax-$*
-	$(BIN)/uv pip install --quiet --python build/versions/jax-$* --editable . hypothesis pytest pytest-xdist ziglang \
+	$(BIN)/uv pip install --quiet --python build/versions/jax-$* --editable . flatbuffers hypothesis pytest pytest-xdist ziglang \
 		$(if $(filter newest,$*),--upgrade jax,'jax==$*')
 	build/versions/jax-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/test_jax.py
 

@@ -13,7 +13,7 @@ from .variants import BOTH, COMPILED, FUSED, LIGER, STOCK
 from .weak_spots import bars_of
 
 RESULTS = Path(__file__).with_name("results.json")
-# The kernels' sections on a second GPU. A marker with "second" after the section's name stands for those.
+# The sections that ran on a second GPU. A marker with "second" after the section's name stands for those.
 SECOND = Path(__file__).with_name("results_h200.json")
 DOCS = Path(__file__).parent.parent / "docs"
 _MARKED = re.compile(r"(?s)(<!-- bench: (\w+)( second)? -->\n).*?(<!-- end -->)")
@@ -75,7 +75,7 @@ def draw_blocks(results: dict[str, Any], path: Path) -> None:
         times = [(row[STOCK], row.get(name)) for row in rows.values()]
         speeds = [stock["all"] / own["all"] if own else math.nan for stock, own in times]
         places = [at + width * (number - (len(_BLOCK_BARS) - 1) / 2) for at in range(len(rows))]
-        axes.bar_label(axes.bar(places, speeds, width, color=colour, label=name), fmt="%.2f", fontsize=8)
+        axes.bar_label(axes.bar(places, speeds, width, color=colour, label=name), fmt="%.2f", fontsize=7)
     axes.set_xticks(range(len(rows)), list(rows))
     axes.set(
         title=f"One block, forward plus backward, on an {results['environment']['gpu']}", ylabel="speed over stock"
@@ -87,8 +87,8 @@ def draw_blocks(results: dict[str, Any], path: Path) -> None:
 def main() -> None:
     for page in DOCS.glob("*.md"):
         page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
-    draw_chart(results := json.loads(RESULTS.read_text("utf-8")), DOCS / "bandwidth.png")
-    draw_blocks(results, DOCS / "blocks.png")
+    draw_chart(json.loads(RESULTS.read_text("utf-8")), DOCS / "bandwidth.png")
+    draw_blocks(json.loads(SECOND.read_text("utf-8")), DOCS / "blocks.png")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import ast
 import copy
 import enum
 import importlib
+import importlib.util
 import inspect
 import json
 import re
@@ -18,6 +19,7 @@ import cupy_rmsnorm
 import cupy_rmsnorm.torch as ours
 
 from .backends import has_gpu
+from .torch.models import timm
 
 ROOT, DATA = Path(__file__).parent.parent, Path(__file__).with_name("data")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -128,9 +130,13 @@ def test_the_demo():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_example_runs_and_every_link_resolves(page, fp8_device):
     text, scope = page.read_text("utf-8"), {}
-    if re.search(r"patch\(model, (fuse|cuda_graphs)=", text) and torch.__version__ < "2.7":
+    if re.search(r"patch\(\w+, (fuse|cuda_graphs)=", text) and torch.__version__ < "2.7":
         pytest.skip("fusing needs torch 2.7")
     for example in re.findall(r"(?s)```python\n(.*?)```", text):
+        if "liger_kernel" in example and (fp8_device == "cpu" or not importlib.util.find_spec("liger_kernel")):
+            continue  # its kernels need a GPU
+        if "import timm" in example:
+            timm()
         if fp8_device == "cpu":
             example = example.replace("import cupy as cp", "import numpy as cp").replace('"cuda"', '"cpu"')
         exec(compile(example, page.name, "exec"), scope)
@@ -161,7 +167,6 @@ def test_the_published_kernels_pass_the_check_and_a_weak_spot_cannot_get_worse(t
     from bench import __main__, report
 
     results = json.loads(report.SECOND.read_text("utf-8"))
-    results["sections"].pop("decoding")  # its misses are not accepted
     (row,) = [row for rows in results["sections"].values() for row in rows if row["name"] == "2048 × 16385"]
     row["backward"]["ours"] *= slower
     (path := tmp_path / "results.json").write_text(json.dumps(results))

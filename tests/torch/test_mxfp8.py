@@ -38,7 +38,8 @@ def test_the_norm(device, scale_format):
     assert_quantised(data, scales, y, scale_format == "e8m0_tiled")
 
     def call(x, **more):
-        return ours.rms_norm_fp8(x, 160, eps=1e-6, **options, **more)[:2]
+        found = ours.rms_norm_fp8(x, 160, eps=1e-6, **options, **more)
+        return found.data, found.scale
 
     torch.compiler.reset()
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
@@ -54,6 +55,7 @@ def test_the_norm(device, scale_format):
         )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="vmap cannot view a tensor as another dtype")
 def test_tiles_are_refused_under_vmap():
     def call(x, scale_format):
         return ours.rms_norm_fp8(x, 32, block_size=32, scale_format=scale_format).data
