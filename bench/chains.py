@@ -11,7 +11,7 @@ from torch import Tensor
 import cupy_rmsnorm.torch as ours
 
 from . import contestants
-from .race import OURS, STREAM, Row, race
+from .race import OURS, STREAM, Row, race, totals_bars, totals_table
 from .section import Bar, Rows, Section, Table
 from .workloads import EPS, Workload, llama
 
@@ -102,26 +102,16 @@ def rivals(workload: Workload) -> dict[str, contestants.Contestant]:
     return {INDUCTOR: contestants.inductor(workload)} | ({} if workload.ours is _silu else stepwise)
 
 
-def _times(row: Row, name: str) -> tuple[float, float]:
-    return row["forward"][name], row["forward"][name] + row["backward"][name]
-
-
 def _bars(rows: Rows) -> Iterator[Bar]:
     limits = {workload.name: workload.limits for workload in LARGE}
     for row in rows:
         against = {INDUCTOR: (1.0, 1.0)} | ({STREAM: limits[row["name"]]} if row["name"] in limits else {})
         for name in (name for name in (OURS, STEPWISE) if name in row["forward"]):
-            for other, most in against.items():
-                for part, what in enumerate(("forward", "forward plus backward")):
-                    ratio = _times(row, name)[part] / _times(row, other)[part]
-                    yield Bar(f"{row['name']}, {name}, {what}, over {other}", ratio, most[part])
+            yield from totals_bars(f"{row['name']}, {name}", row, name, against)
 
 
 def _table(rows: Rows) -> Table:
-    names = (STREAM, OURS, STEPWISE, INDUCTOR)
-    yield ["forward / forward plus backward", *names]
-    for row in rows:
-        yield [row["name"], *("{:.1f} / {:.1f}".format(*_times(row, n)) if n in row["forward"] else "" for n in names)]
+    return totals_table(rows, (STREAM, OURS, STEPWISE, INDUCTOR))
 
 
 def _measure(workload: Workload) -> Row:

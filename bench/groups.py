@@ -12,7 +12,7 @@ from torch import Tensor
 import cupy_rmsnorm.torch as ours
 
 from . import contestants, idioms
-from .race import OURS, STREAM, Row, race
+from .race import OURS, STREAM, Row, race, totals_bars, totals_table
 from .section import Bar, Rows, Section, Table
 from .timing import busy_microseconds
 from .variants import COMPILED, FUSED, STOCK
@@ -75,27 +75,18 @@ def _measure(workload: Workload) -> Row:
     return row
 
 
-def _times(row: Row, name: str) -> tuple[float, float]:
-    return row["forward"][name], row["forward"][name] + row["backward"][name]
-
-
 def _bars(rows: Rows) -> Iterator[Bar]:
     for row in rows:
         if row["name"] == WIDE:
             yield Bar(f"{WIDE}, forward, over {STREAM}", row["forward"][OURS] / row["forward"][STREAM], 1.9)
             continue
         limits = {STREAM: (1.8, 1.9)} if row["bytes"]["forward"] >= 2 * _LEAST_BYTES else {}
-        for other, most in (limits | dict.fromkeys((INDUCTOR, EAGER), (1.0, 1.0))).items():
-            for part, what in enumerate(("forward", "forward plus backward")):
-                ratio = _times(row, OURS)[part] / _times(row, other)[part]
-                yield Bar(f"GroupNorm, {row['name']}, {what}, over {other}", ratio, most[part])
+        limits |= dict.fromkeys((INDUCTOR, EAGER), (1.0, 1.0))
+        yield from totals_bars(f"GroupNorm, {row['name']}", row, OURS, limits)
 
 
 def _table(rows: Rows) -> Table:
-    names = (STREAM, OURS, INDUCTOR, EAGER)
-    yield ["forward / forward plus backward", *names]
-    for row in rows:
-        yield [row["name"], *("{:.1f} / {:.1f}".format(*_times(row, n)) if n in row["forward"] else "" for n in names)]
+    return totals_table(rows, (STREAM, OURS, INDUCTOR, EAGER))
 
 
 # ---- Whole models.

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import timing
 from .contestants import Contestant, Unavailable, by_autograd
+from .section import Bar, Rows, Table
 from .workloads import Workload
 
 OURS, NO_PDL, STREAM = "ours", "ours without PDL", "stream"
@@ -96,3 +97,25 @@ def _check(
     ):
         error = float((found.detach().float() - wanted.float()).norm() / wanted.float().norm())
         assert found.shape == wanted.shape and error < most, f"{name} is wrong: its relative error is {error:.3g}"
+
+
+# ---- For sections that judge forward, and forward plus backward.
+
+
+def _totals(row: Row, name: str) -> tuple[float, float]:
+    return row["forward"][name], row["forward"][name] + row["backward"][name]
+
+
+def totals_bars(label: str, row: Row, name: str, limits: Mapping[str, Sequence[float]]) -> Iterator[Bar]:
+    """`limits` has the two for each contestant that `name` is held against."""
+    for other, most in limits.items():
+        for part, what in enumerate(("forward", "forward plus backward")):
+            yield Bar(
+                f"{label}, {what}, over {other}", _totals(row, name)[part] / _totals(row, other)[part], most[part]
+            )
+
+
+def totals_table(rows: Rows, names: Sequence[str]) -> Table:
+    yield ["forward / forward plus backward", *names]
+    for row in rows:
+        yield [row["name"], *("{:.1f} / {:.1f}".format(*_totals(row, n)) if n in row["forward"] else "" for n in names)]
