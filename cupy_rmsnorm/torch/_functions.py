@@ -200,6 +200,11 @@ def rms_norm_fp8(
         norm, input, weight, bias, residual=residual, scale=scale, y=out, total=residual_out, normalized=normalized_out,
         scale_out=scale_out if has_floats or scale_out is None else as_bytes(scale_out),
     )
-    scales = found[-1] if has_floats else as_e8m0(found[-1]) if scale_out is None else scale_out
+    if has_floats:
+        scales = found[-1]
+    elif scale_out is None:
+        scales = as_e8m0(found[-1])
+    else:
+        scales = scale_out
     return Quantized(found[0], scales if scale is None else scale, None if residual is None else found[1])
 # fmt: on

@@ -47,13 +47,11 @@ class autocast(contextlib.ContextDecorator):
         self, enabled: bool = True, calibrating: bool = False, recipe: Recipe | None = None,
         amax_reduction_group: "Group | None" = None, _graph: bool = False,
     ) -> None:  # fmt: skip
-        self.recipe, self.group = (
-            checked_recipe("recipe", recipe) if enabled or calibrating else None,
-            amax_reduction_group,
-        )
-        self.calibrates = not enabled and isinstance(self.recipe, DelayedScaling)  # the others keep nothing
-        if not (enabled or self.calibrates):
-            self.recipe = None
+        checked = checked_recipe("recipe", recipe) if enabled or calibrating else None
+        # Only delayed scaling keeps a history, so the other recipes have nothing to calibrate.
+        self.calibrates = not enabled and isinstance(checked, DelayedScaling)
+        self.recipe = checked if enabled or self.calibrates else None
+        self.group = amax_reduction_group
 
     def __enter__(self) -> None:
         scaling = None

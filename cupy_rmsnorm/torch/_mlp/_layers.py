@@ -23,8 +23,10 @@ ActivationParams = Mapping[str, float] | tuple[Any, ...] | None
 
 def _by_name(parameters: ActivationParams) -> dict[str, float] | None:
     """A tuple has pairs of a name and a value, or else values in Transformer Engine's order."""
-    if parameters is None or isinstance(parameters, Mapping) or all(isinstance(each, Sequence) for each in parameters):
-        return None if parameters is None else dict(parameters)
+    if parameters is None:
+        return None
+    if isinstance(parameters, Mapping) or all(isinstance(each, Sequence) for each in parameters):
+        return dict(parameters)
     names = ("limit", "alpha", "glu_linear_offset")
     if len(parameters) > len(names):
         raise ValueError(f"activation_params is {parameters!r}; it may have only {', '.join(names)}, in that order")
