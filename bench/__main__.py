@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from cupy_rmsnorm._runtime import driver
 
+from .jobs import Job, rows_of
 from .sections import SECTIONS
 from .weak_spots import bars_of
 
@@ -42,17 +43,20 @@ def environment() -> dict[str, Any]:
     return {"gpu": torch.cuda.get_device_name(), "versions": versions}
 
 
-def measure(names: list[str], pattern: str, path: Path) -> dict[str, Any]:
-    jobs = [(section, name) for section in names for name in SECTIONS[section].jobs if re.search(pattern, name)]
+def measure(names: list[str], pattern: str, path: Path, at_once: int) -> dict[str, Any]:
+    """The file is written again after each row, so an interrupted run keeps those that it has."""
+    jobs = [Job(section, name) for section in names for name in SECTIONS[section].jobs if re.search(pattern, name)]
     if not jobs:
         sys.exit(f"--only {pattern!r} matches no row of {', '.join(names)}")
     results: dict[str, Any] = {"environment": environment(), "sections": {}}
     path.parent.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
-    with torch.cuda.stream(torch.cuda.Stream()), tqdm(jobs, unit="row") as progress:
-        for section, name in progress:
-            progress.set_description(f"{section}: {name}")
-            results["sections"].setdefault(section, []).append({"name": name, **SECTIONS[section].jobs[name]()})
+    with tqdm(rows_of(jobs, at_once), total=len(jobs), unit="row") as progress:
+        for job, row in progress:
+            progress.set_description(f"after {job}")
+            if row is None:
+                results.setdefault("failed", []).append(str(job))
+            else:
+                results["sections"].setdefault(job.section, []).append(row)
             path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     return results
 
@@ -63,14 +67,22 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--check", action="store_true", help="exit with 1 if a bar or a weak spot's limit is missed")
     parser.add_argument("--only", default="", metavar="REGEX", help="measure only the rows whose names match")
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"), help="where the results go (%(default)s)")
+    parser.add_argument(
+        "--at-once", type=int, default=1, metavar="N", help="build N rows side by side, then time them one by one"
+    )
     parser.add_argument("--load", type=Path, metavar="JSON", help="show and check earlier results; needs no GPU")
     options = parser.parse_args(arguments)
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is named {', '.join(sorted(unknown))}; there are {', '.join(SECTIONS)}")
+    if options.at_once < 1:
+        parser.error(f"--at-once is {options.at_once}; it must be at least 1")
     if not options.load and not torch.cuda.is_available():
         parser.error("measuring needs a CUDA GPU, and torch finds none")
     names = options.sections or list(SECTIONS)
-    results = json.loads(options.load.read_text("utf-8")) if options.load else measure(names, options.only, options.out)
+    if options.load:
+        results = json.loads(options.load.read_text("utf-8"))
+    else:
+        results = measure(names, options.only, options.out, options.at_once)
 
     shown = {name: rows for name, rows in results["sections"].items() if name in names}
     for name, rows in shown.items():
@@ -80,7 +92,9 @@ def main(arguments: list[str] | None = None) -> int:
     print(f"\n{len(bars) - len(missed)} of {len(bars)} bars are met.")
     for bar in missed:
         print("WEAK SPOT" if bar.passes else "MISSED", bar)
-    return int(options.check and not all(bar.passes for bar in missed))
+    for job in results.get("failed", ()):
+        print("FAILED", job)
+    return int("failed" in results or (options.check and not all(bar.passes for bar in missed)))
 
 
 if __name__ == "__main__":

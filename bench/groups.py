@@ -19,9 +19,9 @@ from .variants import COMPILED, FUSED, STOCK
 from .workloads import EPS, Workload
 
 EAGER, INDUCTOR, GROUPS = "eager", "Inductor", 32
-_SHAPES = [(1, 128, 1024, 1024), (1, 512, 256, 256), (2, 320, 128, 128), (2, 1280, 32, 32), (1, 128, 9, 256, 256)]
+SHAPES = [(1, 128, 1024, 1024), (1, 512, 256, 256), (2, 320, 128, 128), (2, 1280, 32, 32), (1, 128, 9, 256, 256)]
 _LEAST_BYTES = 20e6  # of x, for the bars over the stream
-WIDE = "LayerNorm, 32 × 4194304"
+WIDE, WIDE_SHAPE = "LayerNorm, 32 × 4194304", (32, 1 << 22)
 VAE, UNET = "Flux's VAE, decoding 1024 × 1024", "SDXL's UNet, 1024 × 1024 with guidance"
 
 
@@ -51,14 +51,14 @@ def _workload(shape: tuple[int, ...], is_channels_last: bool) -> Workload:
     )
 
 
-WORKLOADS = [_workload(shape, is_channels_last) for is_channels_last in (False, True) for shape in _SHAPES]
+WORKLOADS = [_workload(shape, is_channels_last) for is_channels_last in (False, True) for shape in SHAPES]
 WORKLOADS.append(
     Workload(
         WIDE,
-        (32, 1 << 22),
+        WIDE_SHAPE,
         ours=lambda x, weight, bias: ours.layer_norm(x, x.shape[-1:], weight, bias, EPS),
         formula=lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias, EPS),
-        parameters=((1 << 22,),) * 2,
+        parameters=(WIDE_SHAPE[1:],) * 2,
     )
 )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import timing
 from .contestants import Contestant, Unavailable, by_autograd
 from .section import Bar, Rows, Table
-from .workloads import Workload
+from .workloads import MOST_ERROR, Workload
 
 OURS, NO_PDL, STREAM = "ours", "ours without PDL", "stream"
 Row = dict[str, Any]
@@ -26,7 +26,7 @@ def admitted(workload: Workload, rivals: Mapping[str, Contestant]) -> tuple[dict
     entrants, left_out = {**rivals, OURS: by_autograd(workload.ours)}, {}
     for name, contestant in entrants.items():
         try:
-            _check(name, contestant, inputs, gradients, expected, workload.most_error)
+            _check(name, contestant, inputs, gradients, expected, MOST_ERROR if name == OURS else workload.peers_error)
         except (Unavailable, NotImplementedError, AssertionError) as error:
             if name == OURS:
                 raise

@@ -38,3 +38,5 @@ SECTIONS = {
     "mlp": mlp.SECTION,
     "jax": xla.SECTION,
 }
+# No other row may be built beside theirs: they time compiling, or use every core.
+ALONE = ("host", "lengths", "census")

@@ -17,6 +17,8 @@ import torch
 
 from cupy_rmsnorm._runtime import devices, gpu
 
+from .side_by_side import wait_for_turn
+
 ROTATED_BYTES, MOST_SETS = 256 << 20, 32
 # Enough calls in a graph that the gap between its replays does not count.
 LEAST_CALLS = 12
@@ -68,6 +70,7 @@ def device_microseconds(calls: Sequence[Callable[[], object]]) -> float:
 
 def elapsed_milliseconds(call: Callable[[], object], repeats: int) -> float:
     """The mean over `repeats`, after one more call that keeps the GPU busy while the first is issued."""
+    wait_for_turn()
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     call()
     start.record()
@@ -80,6 +83,7 @@ def elapsed_milliseconds(call: Callable[[], object], repeats: int) -> float:
 
 def busy_microseconds(calls: Mapping[str, Callable[[], object]], turns: int = 7) -> dict[str, dict[str, float]]:
     """For each, how long any kernel ran ("all"), and how long none but those outside GEMMs and attention ("glue")."""
+    wait_for_turn()
     found: dict[str, list[tuple[float, float]]] = {name: [] for name in calls}
     for _ in range(turns):
         for name, call in calls.items():
@@ -107,6 +111,7 @@ def covered(intervals: Sequence[Any]) -> float:
 
 def host_turns(calls: dict[str, Callable[[], object]], repeats: int, turns: int) -> dict[str, list[float]]:
     """Microseconds to issue each call, in each turn. In shuffled turns, the machine's moods reach all alike."""
+    wait_for_turn()
     times: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)
     for _ in range(turns):

@@ -1,7 +1,7 @@
-"""The bars that are known to be missed, and the limit that holds each one instead, so that a regression still fails.
+"""The missed bars that the project has accepted, and the limit that holds each one, so that a regression still fails.
 
 A limit is a little worse than the published figure or, for host time, than the range seen on different hosts.
-docs/benchmark.md gives the reasons.
+docs/benchmark.md gives the reasons. Publishing a miss does not accept it: one that is not here fails the check.
 """
 
 from collections.abc import Mapping
@@ -16,9 +16,6 @@ _ON_EVERY_GPU = {
     "decoding, time over F.rms_norm's": 1.04,
     "Qwen3-0.6B, compiled, decoding over stock's": 1.03,
     "Wan's VAE, 9 frames of 480p, exact=False, speed over stock": 1.27,
-    "BERT, inference, 2 × 128, fuse=True over the fastest other": 1.05,
-    "Gemma3-1B, past its window, speed of cuda_graphs=True over stock": 2.35,
-    "census, families with experts whose residual add is not fused": 6,
     "JAX, 16384 × 4096, forward plus backward, speed over XLA's": 1.16,
     "JAX, 65536 × 1024, forward plus backward, speed over XLA's": 1.16,
     "JAX, 524288 × 128, forward plus backward, speed over XLA's": 1.19,
@@ -30,14 +27,6 @@ _ON_ONE_GPU = {
         "448 × 1024 forward between GEMMs, over the best peer": 1.07,
     },
     "H200": {
-        "MXFP8, e8m0, 8192 × 7168 forward, over streaming": 1.13,
-        "MXFP8, e8m0_tiled, 16384 × 4096 forward, over streaming": 1.18,
-        "MXFP8, e8m0_tiled, 8192 × 7168 forward, over streaming": 1.20,
-        "GroupNorm, 2 × 320 × 128 × 128, forward plus backward, over stream": 2.04,
-        "GroupNorm, 1 × 512 × 256 × 256, channels last, forward plus backward, over stream": 2.10,
-        "GroupNorm, 2 × 320 × 128 × 128, channels last, forward, over stream": 2.08,
-        "GroupNorm, 2 × 320 × 128 × 128, channels last, forward plus backward, over stream": 2.34,
-        "GroupNorm, 1 × 128 × 9 × 256 × 256, channels last, forward plus backward, over stream": 1.97,
         "1024 × 65536 backward, over streaming": 1.15,
         "8192 × 4099 backward, over streaming": 1.34,
         "8187 × 4099 backward, over streaming": 1.34,

@@ -11,6 +11,7 @@ from torch import Tensor
 import cupy_rmsnorm.torch as ours
 
 EPS = 1e-6
+MOST_ERROR = 0.02  # relative, from the formula's results
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 Function = Callable[..., Any]  # tensors in, a tensor or a tuple of them out
 
@@ -58,7 +59,7 @@ class Workload:
     lay_out_inputs: Callable[[list[Tensor]], list[Tensor]] = list
     lay_out_gradient: Callable[[Tensor], Tensor] = Tensor.contiguous
     has_gradient: bool = True
-    most_error: float = 0.02  # relative, from the formula's results
+    peers_error: float = MOST_ERROR  # with more, a peer is left out
     counts_parameters: bool = False  # and their gradients, among the bytes that must move
     limits: tuple[float, float] = (1.15, 1.30)  # over the stream, where it has no peer
 
@@ -197,7 +198,7 @@ def _mxfp8(rows: int, cols: int, scale_format: Any) -> Workload:
 
     # Inductor skips y's rounding, and so gives a few blocks the next scale, with values of half the size.
     name = f"MXFP8, {scale_format}, {rows} × {cols}"
-    return Workload(name, (rows, cols), BF16, fused, written_out, has_gradient=False, most_error=0.06)
+    return Workload(name, (rows, cols), BF16, fused, written_out, has_gradient=False, peers_error=0.06)
 
 
 FUSION_SHAPES = ((16384, 4096), (8192, 7168), (32, 4096))

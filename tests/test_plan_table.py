@@ -5,6 +5,7 @@ After a change that the benchmark has confirmed, `python -m tests.test_plan_tabl
 
 from pathlib import Path
 
+from bench import context, groups, workloads
 from cupy_rmsnorm._plan.planner import plan
 
 from .backends import H100, H200
@@ -13,21 +14,16 @@ from .problems import modulation, problem, rotation
 TABLE = Path(__file__).parent / "data" / "plans.txt"
 HINTS = ("kLastUse", "kLooksAhead", "kPrefetchToRegisters", "kStayPacked", "kOwnsGroups")
 
-STANDARD = [(1, 4096), (32, 4096), (128, 7168), (448, 1024), (1024, 4096), (4096, 3584), (262144, 128), (32768, 1024)]
-STANDARD += [(16384, 2048), (16384, 4096), (8192, 5120), (8192, 7168), (8192, 8192), (4096, 16384), (2048, 32768)]
-STANDARD += [(1024, 65536), (8192, 4099)]
-BETWEEN_GEMMS = [(2048, 4096), (8192, 2048), (16384, 1024)]
-WIDTHS = [(-(-(32 << 20) // cols), cols) for cols in (64, 96, 576, 768, 1152, 2560, 2880, 6144, 12288, 18432)]
-FUSED = [(16384, 4096), (8192, 7168), (32, 4096)]
-
 
 def problems():
     """Each one's name, and the arguments of `problem`."""
-    for shape in (*STANDARD, *BETWEEN_GEMMS, *WIDTHS, (4, 1 << 24)):
+    shapes = [each.shape for each in workloads.STANDARD if each.dtype == workloads.BF16]
+    shapes += [*context.SHAPES, *(each.shape for each in workloads.WIDTHS), (4, 1 << 24)]
+    for shape in dict.fromkeys(shapes):
         yield "plain", {"shape": shape}
     yield "float32", {"shape": (8192, 4096), "dtype": "float32"}
     for operation in ("add", "gate_before", "gate_after", "layer", "fp8"):
-        for shape in FUSED:
+        for shape in workloads.FUSION_SHAPES:
             yield operation, {"shape": shape, "operation": operation}
     yield "per head", {"shape": (16384, 32, 128), "weight_shape": (32, 128)}
     yield "channels first", {"shape": (32, 256, 64, 64), "axis": 1}
@@ -35,6 +31,14 @@ def problems():
     for shape in ((2, 4096, 3072), (128, 256, 1152)):
         yield "modulated", modulation(shape)
         yield "gated residual, modulated", modulation(shape, "x_scale", operation="add")
+    for scale_format in ("e8m0", "e8m0_tiled"):
+        for shape in dict.fromkeys(each.shape for each in workloads.MXFP8):
+            yield scale_format, {"shape": shape, "operation": "fp8", "block_size": 32, "scale_format": scale_format}
+    for shape in groups.SHAPES:
+        options = {"operation": "layer", "groups": groups.GROUPS, "post_activation": "silu"}
+        yield "GroupNorm", {"shape": shape, "axis": 1, **options}
+        yield "GroupNorm, channels last", {"shape": (shape[0], *shape[2:], shape[1]), **options}
+    yield "layer", {"shape": groups.WIDE_SHAPE, "operation": "layer"}
 
 
 def described(launch):
@@ -46,13 +50,13 @@ def described(launch):
 
 def lines():
     for name, given in problems():
-        for direction in ("forward",) if name == "fp8" else ("forward", "backward"):
+        for direction in ("forward",) if given.get("operation") == "fp8" else ("forward", "backward"):
             for gpu, limits in (("H100", H100), ("H200", H200)):
                 launches = plan(problem(backward=direction == "backward", **given), limits).launches
                 yield f"{name} {given['shape']} {direction}, {gpu}: {'; '.join(map(described, launches))}"
 
 
-def test_the_plans_are_those_that_were_measured():
+def test_the_plans_are_the_committed_ones():
     assert list(lines()) == TABLE.read_text("utf-8").splitlines()
 
 

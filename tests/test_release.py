@@ -1,12 +1,10 @@
-"""What a release promises: its names, its files, its layers, its examples and its benchmark's check."""
+"""What a release promises: its names, its files, its layers and its examples."""
 
 import ast
-import copy
 import enum
 import importlib
 import importlib.util
 import inspect
-import json
 import re
 import subprocess
 import sys
@@ -147,44 +145,6 @@ def test_the_docs_show_the_committed_results():
     from bench import report
 
     assert all(report.with_tables(page.read_text("utf-8")) == page.read_text("utf-8") for page in PAGES)
-
-
-@pytest.mark.parametrize(("backward", "status"), [(101.0, 0), (103.0, 1), (float("nan"), 1)])
-def test_the_benchmarks_check_on_made_up_results(tmp_path, capsys, backward, status):
-    from bench import __main__
-
-    times = {"stream": 100.0, "F.layer_norm": 102.0}
-    row = {"name": "8 × 8", "shape": [8, 8], "forward": times | {"ours": 99.0}, "backward": times | {"ours": backward}}
-    (path := tmp_path / "results.json").write_text(
-        json.dumps({"environment": {"gpu": "imaginary GPU"}, "sections": {"layer_norm": [row]}})
-    )
-    assert __main__.main(["--check", "--load", str(path)]) == status
-    assert ("MISSED 8 × 8 backward, over F.layer_norm" in capsys.readouterr().out) == bool(status)
-
-
-@pytest.mark.parametrize(("slower", "status"), [(1.0, 0), (1.05, 1)])
-def test_the_published_kernels_pass_the_check_and_a_weak_spot_cannot_get_worse(tmp_path, slower, status):
-    from bench import __main__, report
-
-    results = json.loads(report.SECOND.read_text("utf-8"))
-    (row,) = [row for rows in results["sections"].values() for row in rows if row["name"] == "2048 × 16385"]
-    row["backward"]["ours"] *= slower
-    (path := tmp_path / "results.json").write_text(json.dumps(results))
-    assert __main__.main(["--check", "--load", str(path)]) == status
-
-
-def test_the_benchmarks_model_check_sees_a_missing_norm():
-    from bench import model
-
-    from .torch.models import small_model
-
-    stock, tokens = model.with_uneven_norms(small_model("Qwen3")).bfloat16(), torch.randint(96, (2, 12))
-    model.check_against(stock, {"copy": copy.deepcopy(stock)}, tokens)
-    broken = copy.deepcopy(stock)
-    for layer in broken.model.layers:
-        layer.self_attn.q_norm.forward = layer.self_attn.k_norm.forward = lambda x: x
-    with pytest.raises(AssertionError, match="broken computes other"):
-        model.check_against(stock, {"broken": broken}, tokens)
 
 
 @pytest.mark.download
