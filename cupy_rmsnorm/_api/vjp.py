@@ -1,22 +1,33 @@
 """A function's result together with its backward."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from . import gate, groups, modulation, plain, residual, rotation
 
-_FUNCTIONS = {
-    name: each
-    for module in (gate, groups, modulation, plain, residual, rotation)
-    for name, each in vars(module).items()
-}
-# For each function that has gradients: its forward and its backward, and its own and its backward's signatures.
-_PAIRS = {
-    function: (_FUNCTIONS[f"{name}_forward"], backward, inspect.signature(function), inspect.signature(backward))
-    for name, function in _FUNCTIONS.items()
-    if (backward := _FUNCTIONS.get(f"{name}_backward"))
-}
+
+class _Pair(NamedTuple):
+    """A function's `_forward` and `_backward` forms."""
+
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    signature: inspect.Signature  # the function's own
+    backwards_names: Collection[str]  # of its parameters
+
+
+def _pairs_in(module: ModuleType) -> Iterator[tuple[Callable[..., Any], _Pair]]:
+    """Each function there that has gradients, which is each that has a `_backward`."""
+    names = vars(module)
+    for name, function in names.items():
+        if backward := names.get(f"{name}_backward"):
+            forward, signature = names[f"{name}_forward"], inspect.signature(function)
+            yield function, _Pair(forward, backward, signature, inspect.signature(backward).parameters)
+
+
+_MODULES = (gate, groups, modulation, plain, residual, rotation)
+_PAIRS = {function: pair for module in _MODULES for function, pair in _pairs_in(module)}
 
 
 def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
@@ -33,7 +44,7 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
         raise TypeError(
             f"function is {getattr(function, '__name__', function)!r}; it must be one of cupy_rmsnorm's {known}"
         )
-    forward, backward, signature, backwards_signature = _PAIRS[function]
+    forward, backward, signature, backwards_names = _PAIRS[function]
     given = signature.bind(*args, **kwargs).arguments
     for name in ("out", "residual_out"):
         if given.pop(name, None) is not None:
@@ -45,7 +56,7 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
     kept.update(zip(("total", "mean") if has_total else ("mean",), rest, strict=False))
     if has_total and given.get("x_scale") is None:
         del kept["x"]
-    kept = {name: value for name, value in kept.items() if name in backwards_signature.parameters}
+    kept = {name: value for name, value in kept.items() if name in backwards_names}
 
     def gradients(dy: Any, *, out: Any = None) -> Any:
         return backward(dy, **kept, out=out)

@@ -137,22 +137,26 @@ def _axes(name: str, value: object) -> tuple[int, ...] | None:
     return None if value is None else integers(name, value)
 
 
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; it must be an int")
+    return int(value)
+
+
 def _rotary_dim(name: str, value: object) -> int | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is {value!r}; it must be an int")
-    if int(value) < 2 or value % 2:
+    width = _integer(name, value)
+    if width < 2 or width % 2:
         raise ValueError(f"{name} is {value!r}; it must be even and positive")
-    return int(value)
+    return width
 
 
 def _count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is {value!r}; it must be an int")
-    if int(value) < 1:
+    count = _integer(name, value)
+    if count < 1:
         raise ValueError(f"{name} is {value!r}; it must be positive")
-    return int(value)
+    return count
 
 
 def _float_dtype(name: str, value: object) -> str | None:

@@ -21,9 +21,15 @@ _SMALLEST_NORMAL = 2.0**-126  # of float32
 _E8M0_BIAS, _E8M0_LARGEST, _E8M0_NAN = 127, 254, 255
 
 
+def _tile_counts(rows: Any, blocks: int) -> tuple[Any, int]:
+    """Down and across. In the GEMM's layout, a tile has the scales of 128 rows and 4 blocks."""
+    return (rows + 127) // 128, (blocks + 3) // 4
+
+
 def size_in_tiles(rows: Any, blocks: int) -> Any:
-    """The bytes of scales in the GEMM's layout, whose tiles have 128 rows and 4 blocks."""
-    return (rows + 127) // 128 * ((blocks + 3) // 4 * 512)
+    """The bytes of scales in the GEMM's layout."""
+    down, across = _tile_counts(rows, blocks)
+    return down * (across * 512)
 
 
 class Quantization(FusedStep):
@@ -128,6 +134,6 @@ def _by_e8m0(formula: Formula[Values], blocks: Values, axes: tuple[int, ...], li
 
 def _in_tiles(formula: Formula[Values], scales: Values) -> Values:
     rows, blocks = math.prod(scales.shape[:-1]), scales.shape[-1]
-    down, across = (rows + 127) // 128, (blocks + 3) // 4
+    down, across = _tile_counts(rows, blocks)
     padded = formula.padded(scales.reshape((rows, blocks)), 128 * down - rows, 4 * across - blocks)
-    return padded.reshape((down, 4, 32, across, 4)).swapaxes(1, 3).reshape((down * across * 512,))
+    return padded.reshape((down, 4, 32, across, 4)).swapaxes(1, 3).reshape((size_in_tiles(rows, blocks),))

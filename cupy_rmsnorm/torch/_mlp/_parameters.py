@@ -149,12 +149,13 @@ class WithParameters(torch.nn.Module):
 
     def _mark_parameters(self) -> None:
         """Megatron reads these attributes."""
+        # LayerNormLinear's bias is marked only where it is split, and the MLP's first always.
+        marks_first_bias = self.set_parallel_mode or "fc2_weight" in self._roles
         for role, _, parameter in self._own():
             marks = vars(parameter)
-            if role == "fc1_bias" and not (self.set_parallel_mode or "fc2_weight" in self._roles):
-                pass  # LayerNormLinear's is marked only where it is split
-            elif role in _PARTITION_AXES:
-                marks.update(tensor_model_parallel=True, partition_dim=_PARTITION_AXES[role], partition_stride=1)
+            if role in _PARTITION_AXES:
+                if role != "fc1_bias" or marks_first_bias:
+                    marks.update(tensor_model_parallel=True, partition_dim=_PARTITION_AXES[role], partition_stride=1)
             elif role != "fc2_bias" or self.set_parallel_mode:
                 marks["sequence_parallel"] = self.sequence_parallel
             if self.delay_wgrad_compute and role.startswith("fc"):

@@ -4,7 +4,7 @@ Backward runs outside the `with`, and by then delayed scaling may have moved on.
 calls inside it chose, as it does a fused block's route.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -73,12 +73,21 @@ class Fp8Steps:
 _operators_scalings: set[Scaling | None] = set()
 
 
+def _runs_forward_again(begun: Sequence[checkpoints.Checkpoint], recomputing: checkpoints.Checkpoint | None) -> bool:
+    """Whether a call during backward comes from a checkpoint, and not from a compiled backward that recomputes.
+
+    The latter has its forward's scaling traced in. It runs without gradients, and begins no autograd function.
+    """
+    if begun or torch.is_grad_enabled():
+        return True
+    return recomputing is not None and not recomputing.is_reentrant
+
+
 def scaling_to_run(traced: Scaling | None) -> Scaling | None:
     """The operator's scaling. Compiled code reads the context as it stands, and a checkpoint recomputes outside it."""
     running, scaling = internals.backward_pass(), traced
     begun, recomputing = checkpoints.around()
-    # A compiled backward that recomputes has its forward's scaling traced in. It begins no autograd function.
-    if running is not None and (begun or torch.is_grad_enabled() or (recomputing and not recomputing.is_reentrant)):
+    if running is not None and _runs_forward_again(begun, recomputing):
         recalled = recomputing.recall(scaling_to_run) if recomputing else None
         scaling = recalled[0] if recalled else traced
         if recalled is None and running != state.context.entered_in and len(_operators_scalings | {traced}) > 1:

@@ -30,9 +30,10 @@ def patch(
     implies `layer_norms`, and folds into each norm what stands next to it, in calls that are large enough to gain;
     "always" does so in every call.
 
-    `cuda_graphs` implies `fuse`, and replays small calls that need no gradient, such as the
-    steps of `generate`. `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms
-    ignore `memory_efficient`. A second call replaces the first.
+    `cuda_graphs` implies `fuse`, and replays small calls that need no gradient, such as the steps of `generate`.
+
+    `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms ignore
+    `memory_efficient`. A second call replaces the first.
     """
     layer_norms, exact = one_of("layer_norms", layer_norms, (False, True)), one_of("exact", exact, (False, True))
     cuda_graphs = one_of("cuda_graphs", cuda_graphs, (False, True))
