@@ -113,6 +113,23 @@ def test_results_gradients_and_tangents(place, name):
         assert sum("backward" in kernel for kernel in place.launched) >= 2
 
 
+@pytest.mark.parametrize("name", ["plain", "modulated", "groups"])
+@pytest.mark.sampled(3)
+def test_every_derivative_sees_eps(place, name):
+    """These rows' mean square is about eps, so a derivative that finds rstd again with another is far off."""
+
+    def derivatives(f):
+        def tangents(g):
+            return lambda *a: jax.jvp(g, a, tuple(jnp.flip(each, 0) for each in a))[1]
+
+        return lambda *a: [g(*a) for g in (gradients(f), tangents(f), tangents(gradients(f)), gradients(tangents(f)))]
+
+    x, other, *parameters = randn(*SHAPES)
+    found, wanted = both(name, derivatives, x / 1000, other / 1000, *parameters)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        assert np.linalg.norm(a - b) <= 1e-3 * np.linalg.norm(b)
+
+
 def scanned(f):
     def run(x, *rest):
         step = jax.checkpoint(lambda x, _: (jax.tree.leaves(f(x, *rest))[0], None))
