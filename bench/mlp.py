@@ -21,8 +21,8 @@ _RECIPES: dict[str, Any] = {
     FP8: te.Float8CurrentScaling(),
     DELAYED: te.DelayedScaling(),
     BLOCKS: te.Float8BlockScaling(),
+    "ours, MXFP8, dequantised on Hopper": te.MXFP8BlockScaling(),
 }
-_RECIPES["ours, MXFP8, dequantised on Hopper"] = te.MXFP8BlockScaling()
 
 
 def _in(name: str) -> Any:

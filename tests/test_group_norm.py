@@ -137,15 +137,15 @@ def test_the_reference(name):
         np.testing.assert_allclose(values, exact[result], rtol=1e-10, atol=1e-11)
 
 
+both_layouts = pytest.mark.parametrize("layouts", [{}, LAST], ids=["first", "last"])
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("layouts", [{}, LAST], ids=["first", "last"])
+@both_layouts
 @pytest.mark.parametrize("shape", [(2, 320, 64, 64), (1, 128, 3, 96, 128), (2, 1280, 16, 16), (3, 512, 3999)], ids=str)
 def test_sizes_that_fill_a_gpu(shape, layouts):
     with Backend("gpu") as backend:
         check(backend, Groups(shape, 32, options=SILU, layouts=layouts))
-
-
-both_layouts = pytest.mark.parametrize("layouts", [{}, LAST], ids=["first", "last"])
 
 
 @both_layouts

@@ -50,12 +50,13 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
         if given.pop(name, None) is not None:
             raise TypeError(f"{name} is given, but vjp writes into no argument, since backward may need it")
 
+    # Between y and rstd come the total and then the mean, each only if the function has one.
     y, *rest, rstd = forward(*args, **kwargs)
     has_total = "residual" in given
     kept = {**given, "rstd": rstd, "dx_dtype": getattr(given["x"], "dtype", None)}
     kept.update(zip(("total", "mean") if has_total else ("mean",), rest, strict=False))
     if has_total and given.get("x_scale") is None:
-        del kept["x"]
+        del kept["x"]  # backward reads the total, and needs x only for x_scale's gradient
     kept = {name: value for name, value in kept.items() if name in backwards_names}
 
     def gradients(dy: Any, *, out: Any = None) -> Any:

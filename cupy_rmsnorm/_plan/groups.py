@@ -136,8 +136,13 @@ class GroupPlanner:
         size = sum(tile.elements * ITEMSIZE[slot.placement.dtype] for slot in read)
         size *= 1 if all(slot.access == "aligned" for slot in read) else 2  # those take more registers
         batch = min(steps, max(1, _BYTES_IN_FLIGHT // ceil_power_of_two(size)))
-        is_large = self.problem.accumulator == "float64" or (self.is_channels_last and self.problem.backward)
-        blocks_per_sm = 2 if is_large else 3 if self.is_channels_last else 4
+        # The more registers a thread needs, the fewer blocks fit.
+        if self.problem.accumulator == "float64" or (self.is_channels_last and self.problem.backward):
+            blocks_per_sm = 2
+        elif self.is_channels_last:
+            blocks_per_sm = 3
+        else:
+            blocks_per_sm = 4
         if self.has_half_vectors:
             batch, blocks_per_sm = min(batch, 8), blocks_per_sm + 1
         tile = tile._replace(batch=batch, blocks_per_sm=blocks_per_sm)
@@ -202,7 +207,8 @@ class GroupPlanner:
     def _slot(self, name: str, is_aligned: bool) -> Slot:
         number, spec, layout = self.addresses.operands[name], self.problem[name], self.layout
         if OPERANDS[name].role is not Role.ELEMENTS:
-            return Slot(number, self._table(spec.dtype, *(0, *spec.strides)[-2:]))
+            along_samples = spec.strides[0] if OPERANDS[name].role is Role.STATISTIC else 0  # they share a parameter
+            return Slot(number, self._table(spec.dtype, along_samples, spec.strides[-1]))
         slot, last_axis = Slot(number, layout.placements[name]), len(layout.row_shape + layout.col_shape) - 1
         if densest_axis(slot.placement) != last_axis and self.channels * self.positions >= _LEAST_COPIED:
             slot, is_aligned = self._copy_of(name, slot), True

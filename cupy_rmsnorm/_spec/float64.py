@@ -20,9 +20,10 @@ Floats = NDArray[np.float64]
 def evaluate(problem: Problem, inputs: Mapping[str, NDArray[np.generic]]) -> dict[str, Floats]:
     operands = {name: np.asarray(array, np.float64) for name, array in inputs.items()}
     for name, values in operands.items():
-        if OPERANDS[name].role is Role.PARAMETER or (
-            OPERANDS[name].role is Role.STATISTIC and not problem.options.groups
-        ):
+        role = OPERANDS[name].role
+        # A GroupNorm's statistics keep their own shape, and the formula repeats them for each channel.
+        is_rows_statistic = role is Role.STATISTIC and not problem.options.groups
+        if role is Role.PARAMETER or is_rows_statistic:
             operands[name] = values.reshape(problem.along_x(name).shape)
     formula = _Float64(problem.options, operands, {name: problem[name].dtype for name in inputs}, problem.axes)
     with np.errstate(all="ignore"):

@@ -147,7 +147,7 @@ def _batched(
     given, shapes = [], {}
     for name, array, axis in zip(names, arrays, axes, strict=True):
         if name in indices:
-            array = jnp.broadcast_to(array, (size, *array.shape)) if axis is None else jnp.moveaxis(array, axis, 0)
+            array = _batch_first(array, axis, size)
             shapes[f"d{name}"], array = array.shape, array[indices[name]]
         given.append(array)
     found = primitive.bind(*given, call=dataclasses.replace(call, options=options), **more)
@@ -158,6 +158,11 @@ def _batched(
     return found, [0] * len(found)
 
 
+def _batch_first(array: Array, axis: int | None, size: int) -> Array:
+    """An array that has no batch axis is repeated along a new one."""
+    return jnp.broadcast_to(array, (size, *array.shape)) if axis is None else jnp.moveaxis(array, axis, 0)
+
+
 def _batched_groups(
     bind: Callable[..., list[Array]],
     call: NamedCall,
@@ -166,10 +171,11 @@ def _batched_groups(
     axes: Sequence[int | None],
     size: int,
 ) -> tuple[list[Array], list[int]]:
-    joined = JoinedChannels(call.options, arrays[0].ndim - (axes[0] is not None), size)
+    rank = arrays[0].ndim if axes[0] is None else arrays[0].ndim - 1  # x's, without the batch
+    joined = JoinedChannels(call.options, rank, size)
     given = []
     for name, array, axis in zip(names, arrays, axes, strict=True):
-        array = jnp.broadcast_to(array, (size, *array.shape)) if axis is None else jnp.moveaxis(array, axis, 0)
+        array = _batch_first(array, axis, size)
         given.append(joined.merged(name, jnp.moveaxis(array, 0, joined.axis_of(name))))
     found = bind(*given, call=dataclasses.replace(call, options=joined.options))
     return [*map(joined.split, call.results, found)], [*map(joined.axis_of, call.results)]

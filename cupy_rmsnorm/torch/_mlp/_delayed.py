@@ -34,7 +34,7 @@ class Amaxes:
         if (len(history), history.device) == (length, device):
             return
         # Tensors that are given up stay alive, since a graph may still write into them, and serve again when they fit.
-        spare = vars(self).setdefault("_spare", {})
+        spare = vars(self).setdefault("_spare", {})  # one that an earlier release pickled has none
         spare[len(history), history.device] = history, factors
         self.history, self.factors = spare.get((length, device)) or _blank(length, device)
         self._copy(history, factors)

@@ -31,7 +31,7 @@ class WithParameters(torch.nn.Module):
 
     _WEIGHTS = ("fc1_weight", "fc2_weight")
     _roles: Mapping[str, str]  # by name
-    _stores_fp8 = False  # as plain tensors, which cannot be trained
+    _stores_fp8 = False  # as plain tensors, which cannot be trained. Earlier releases' pickles have only this
     _storage = Storage()
     _amaxes: Amaxes | None = None
     output_layer_init_method: Init | None = None

@@ -97,5 +97,5 @@ def scaling_to_run(traced: Scaling | None) -> Scaling | None:
             raise RuntimeError(_LOST_CONTEXT.format(what="a compiled block", why="the checkpoint is reentrant"))
     _operators_scalings.add(scaling)
     for checkpoint in begun:
-        checkpoint.remember(scaling_to_run, [scaling])
+        checkpoint.remember(scaling_to_run, [scaling])  # in a list, since `recall` gives None for no record
     return scaling
