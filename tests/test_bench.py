@@ -31,7 +31,9 @@ def test_the_published_kernels_pass_the_check_and_a_weak_spot_cannot_get_worse(t
     (row,) = [row for rows in results["sections"].values() for row in rows if row["name"] == "2048 × 16385"]
     row["backward"]["ours"] *= slower
     (path := tmp_path / "results.json").write_text(json.dumps(results))
-    assert __main__.main(["standard", "cliffs", "layouts", "chains", "--check", "--load", str(path)]) == status
+    with_unaccepted_misses = {"group_norm", "mxfp8", "calls", "decoding", "census"}
+    others = results["sections"].keys() - with_unaccepted_misses
+    assert __main__.main([*others, "--check", "--load", str(path)]) == status
 
 
 def test_the_benchmarks_model_check_sees_a_missing_norm():

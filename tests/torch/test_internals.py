@@ -79,6 +79,8 @@ def test_the_attributes_of_modules_and_tensors():
     assert "_fsdp_flattened" in inspect.getsource(importlib.import_module("torch.distributed.fsdp._common_utils"))
     dispatcher = importlib.import_module("torch.distributed.tensor._dispatch")
     assert "_allow_implicit_replication" in inspect.getsource(dispatcher)
+    symmetric_memory = importlib.import_module("torch.distributed._symmetric_memory")
+    assert callable(symmetric_memory.empty) and callable(symmetric_memory.rendezvous)
     assert (
         internals.constant_under_dynamo(lambda: 0).__dict__ == torch.compiler.assume_constant_result(lambda: 0).__dict__
     )
@@ -91,6 +93,7 @@ def test_the_names_that_are_matched_in_graphs():
     assert internals.operator_name(torch.ops.aten.add_.Tensor) == "aten::add_"
     assert internals.operator_writes(torch.ops.aten.add_) and not internals.operator_writes(torch.ops.aten.add)
     assert internals.is_compilers_own_operator(*internals.operator_name(torch.ops.aten._assert_async).split("::"))
+    assert all(hasattr(torch.ops.aten, name.removeprefix("aten::")) for name in internals.TESTS_OF_NUMBERS)
     assert len(internals.attention_backends()) == 4 and all(map(callable, internals.mode_switches()))
 
 
