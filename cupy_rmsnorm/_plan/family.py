@@ -13,7 +13,7 @@ from typing import Any
 
 from .._spec.operands import OPERANDS, Role
 from .._spec.problem import Problem
-from .._spec.steps.fp8 import size_in_tiles
+from .._spec.steps.fp8 import shape_in_tiles
 from .._spec.strides import Spec, dense
 from .sizes import Integer, Size, derived, example
 
@@ -52,12 +52,7 @@ class Family:
         self.conditions: list[tuple[Integer, Integer]] = [(derived(operator.lt, 1, n), 1) for n in self._free.values()]
         operands = []
         for (name, spec), unit in zip(problem.operands, [*self._units, *[0] * len(problem.fresh)], strict=True):
-            pairs = zip(problem.axes_of(name), spec.shape, strict=True)
-            shape = tuple(size if axis is None or size == 1 else self._free.get(axis, size) for axis, size in pairs)
-            if name == "scale_out" and problem.options.tiles_scales:
-                *rows, cols = problem["x"].shape
-                rows = [self._free.get(axis, size) for axis, size in enumerate(rows)]
-                shape = (size_in_tiles(math.prod(rows), cols // (problem.options.block_size or 1)),)
+            shape = self._shape_of(name)
             start = starts[name] + len(shape)
             strides = self._strides(spec, shape, start, unit) if varies else spec.strides
             operands.append((name, Spec(shape, strides, spec.dtype)))
@@ -66,6 +61,14 @@ class Family:
                 if size != 1:
                     self._require(Size.at(start + axis, spec.strides[axis] * unit), strides[axis] * unit)
         self.problem = dataclasses.replace(problem, operands=tuple(operands))
+
+    def _shape_of(self, name: str) -> tuple[Any, ...]:
+        """An operand's in any member, with the free sizes left open."""
+        problem = self.example
+        if problem.is_in_tiles(name):
+            return shape_in_tiles(self._shape_of("x"), problem.options.block_size)
+        pairs = zip(problem.axes_of(name), problem[name].shape, strict=True)
+        return tuple(size if axis is None or size == 1 else self._free.get(axis, size) for axis, size in pairs)
 
     def _require(self, a: Integer, b: Integer) -> None:
         if a != b:

@@ -83,11 +83,15 @@ class Problem:
             return tuple(range(len(self["x"].shape)))
         return tuple(range(1, len(self["x"].shape))) if self.options.groups else self.axes
 
+    def is_in_tiles(self, name: str) -> bool:
+        """Whether an operand is flat, in a GEMM's layout, and so lies along none of x's axes."""
+        return name == "scale_out" and self.options.tiles_scales
+
     def axes_of(self, name: str) -> Sequence[int | None]:
         """For each of an operand's axes, x's that it lies along."""
         if self.options.groups and OPERANDS[name].role is Role.STATISTIC:
             return 0, None
-        if name == "scale_out" and self.options.tiles_scales:
+        if self.is_in_tiles(name):
             return (None,)
         return axes_along_x(name, len(self[name].shape), self.axes, len(self["x"].shape))
 
@@ -113,7 +117,7 @@ class Problem:
 
     def along_x(self, name: str) -> Spec:
         """An operand with an axis for each of x's. Those of size 1 have stride 0."""
-        if name == "scale_out" and self.options.tiles_scales:  # the kernels find a place from the row's number
+        if self.is_in_tiles(name):  # the kernels find a place from the row's number
             numbers = dense((*self["x"].shape[:-1], 1), "uint8")
             return _along_x(numbers, range(len(numbers.shape)), len(numbers.shape))
         return _along_x(self[name], self.axes_of(name), len(self["x"].shape))

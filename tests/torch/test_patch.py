@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch._dynamo import utils as dynamos_utils
 from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close as close
 from transformers.activations import ACT2FN
@@ -98,6 +99,7 @@ IMPOSTORS = {
     "another result on a GPU": (lambda self, x: plain(self, x) * (2 if x.device.type == "cuda" else 1), "not compute"),
     "the grad mode": (lambda self, x: plain(self, x) * (1 if torch.is_grad_enabled() else 2), "is_grad_enabled"),
     "the environment": (lambda self, x: plain(self, x) * (2 if os.getenv("DOUBLE") else 1), "getenv"),
+    "a helper of Dynamo's": (lambda self, x: plain(self, x) * (2 if dynamos_utils.istype(x, int) else 1), "istype"),
     "an attribute that it sets": (counting, "calls"),
     "a list that it fills": (lambda self, x: SEEN.append(1) or plain(self, x), "outside it"),
     "its input, in place": (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..dtypes import FP8_LARGEST
@@ -21,15 +21,21 @@ _SMALLEST_NORMAL = 2.0**-126  # of float32
 _E8M0_BIAS, _E8M0_LARGEST, _E8M0_NAN = 127, 254, 255
 
 
-def _tile_counts(rows: Any, blocks: int) -> tuple[Any, int]:
+def tile_counts(rows: Any, blocks: int) -> tuple[Any, int]:
     """Down and across. In the GEMM's layout, a tile has the scales of 128 rows and 4 blocks."""
     return (rows + 127) // 128, (blocks + 3) // 4
 
 
 def size_in_tiles(rows: Any, blocks: int) -> Any:
     """The bytes of scales in the GEMM's layout."""
-    down, across = _tile_counts(rows, blocks)
+    down, across = tile_counts(rows, blocks)
     return down * (across * 512)
+
+
+def shape_in_tiles(x_shape: Sequence[Any], block_size: int | None) -> tuple[Any]:
+    """That of x's scales in the GEMM's layout. The sizes of x's rows may be symbolic."""
+    *rows, cols = x_shape
+    return (size_in_tiles(math.prod(rows), cols // (block_size or 1)),)
 
 
 class Quantization(FusedStep):
@@ -80,9 +86,9 @@ class Quantization(FusedStep):
         shape = [1 if axis in call.axes else size for axis, size in enumerate(call.shape)]
         if not (block_size := call.options.block_size):
             return dense(shape, "float32")
-        shape[call.axes[0]] = call.cols // block_size
         if call.options.tiles_scales:
-            return dense([size_in_tiles(math.prod(shape[:-1]), shape[-1])], "uint8")
+            return dense(shape_in_tiles(call.shape, block_size), "uint8")
+        shape[call.axes[0]] = call.cols // block_size
         if call.options.scale_format == "e8m0":
             return dense(shape, "uint8")
         return dense(shape, "float32", sorted(range(len(shape)), key=lambda axis: axis not in call.axes))
@@ -97,12 +103,14 @@ class Quantization(FusedStep):
             axis = axes[0] % len(y.shape)
             blocks = blocks.reshape((*y.shape[:axis], y.shape[axis] // size, size, *y.shape[axis + 1 :]))
             axes = (axis + 1,)
-        largest = formula.largest(blocks, axes)
         if options.scale_format == "float32":
+            largest = formula.largest(blocks, axes)
             scale = _float_scale(formula, largest, limit)
             data = formula.divided(blocks, scale)
         else:
-            data, scale = _by_e8m0(formula, formula.converted(blocks, "float32"), axes, limit)
+            blocks = formula.converted(blocks, "float32")
+            largest = formula.largest(blocks, axes, counts_all=True)
+            data, scale = _by_e8m0(formula, blocks, largest, limit)
         scales = scale.reshape((*scale.shape[: axes[0]], *scale.shape[axes[0] + 1 :])) if size else scale
         return {
             "y": formula.clip(data, -limit, limit).reshape(y.shape),
@@ -121,9 +129,8 @@ def _float_scale(formula: Formula[Values], largest: Values, limit: float) -> Val
     return formula.where(formula.is_zero(largest), 1, scale)
 
 
-def _by_e8m0(formula: Formula[Values], blocks: Values, axes: tuple[int, ...], limit: float) -> tuple[Values, Values]:
+def _by_e8m0(formula: Formula[Values], blocks: Values, largest: Values, limit: float) -> tuple[Values, Values]:
     """The scaled values and the scales' bytes. See kernels_cu/device/e8m0.cuh."""
-    largest = formula.largest(blocks, axes, counts_all=True)
     is_nan, is_infinite = largest != largest, operator.eq(largest, math.inf)
     byte = formula.clip(formula.exponent_above(largest, limit) + _E8M0_BIAS, 0)
     byte = formula.where(formula.is_zero(largest), 0, formula.where(is_infinite, _E8M0_LARGEST, byte))
@@ -134,6 +141,6 @@ def _by_e8m0(formula: Formula[Values], blocks: Values, axes: tuple[int, ...], li
 
 def _in_tiles(formula: Formula[Values], scales: Values) -> Values:
     rows, blocks = math.prod(scales.shape[:-1]), scales.shape[-1]
-    down, across = _tile_counts(rows, blocks)
+    down, across = tile_counts(rows, blocks)
     padded = formula.padded(scales.reshape((rows, blocks)), 128 * down - rows, 4 * across - blocks)
     return padded.reshape((down, 4, 32, across, 4)).swapaxes(1, 3).reshape((size_in_tiles(rows, blocks),))

@@ -5,10 +5,9 @@ the recomputation took another route, backward would get wrong tensors with no e
 """
 
 import collections
-import itertools
 import weakref
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
 from torch.autograd.function import FunctionCtx
 
@@ -59,28 +58,47 @@ class _Recomputation:
         self.backward_pass = internals.backward_pass()
 
 
-def around() -> tuple[list[Checkpoint], Checkpoint | None]:
-    """All whose forward is running, reentrant ones too; and the one whose recomputation they are running in.
+class Surroundings(NamedTuple):
+    """The checkpoints that a call is inside."""
 
-    Each must remember a choice that decides results and not only a route. That includes one that was just recalled.
-    """
-    hook, is_backward = internals.packing_hook(), internals.backward_pass() is not None
-    if hook is None and not is_backward and not internals.is_in_function_forward():
-        return [], None
-    # A checkpoint that module hooks begin has no frame on the stack.
-    innermost = [found] if hook is not None and (found := internals.checkpoint_of(hook)) and not found[1] else []
-    # A decorator may hide a function's backward.
-    outermost = [(node, True)] if (node := internals.running_node()) is not None and _has_choices(node) else []
+    begun: list[Checkpoint]  # all whose forward is running, reentrant ones too
+    recomputing: Checkpoint | None  # the one whose recomputation they are running in
+
+
+def around() -> Surroundings:
+    """Each that has begun must remember a choice that decides results and not only a route, even one just recalled."""
+    if (
+        internals.packing_hook() is None
+        and internals.backward_pass() is None
+        and not internals.is_in_function_forward()
+    ):
+        return Surroundings([], None)
     begun: dict[object, Checkpoint] = {}
-    for record, is_recomputing in itertools.chain(innermost, internals.checkpoints_on_the_stack(), outermost):
+    for record, is_recomputing in _records_from_the_inside_out():
+        if is_recomputing:
+            return Surroundings([*begun.values()], Checkpoint(record, _recomputation_of(record), is_recomputing=True))
+        begun.setdefault(record, Checkpoint(record, None, is_recomputing=False))
+    return Surroundings([*begun.values()], None)
+
+
+def _records_from_the_inside_out() -> Iterator[tuple[object, bool]]:
+    """torch's record of each checkpoint's forward, and whether this recomputes it. One may come twice."""
+    # A checkpoint that module hooks begin has no frame on the stack.
+    hook = internals.packing_hook()
+    if hook is not None and (innermost := internals.checkpoint_of(hook)):
+        record, is_recomputing = innermost
         if not is_recomputing:
-            begun.setdefault(record, Checkpoint(record, None, is_recomputing=False))
-            continue
-        if record not in _recomputations or _recomputations[record].backward_pass != internals.backward_pass():
-            _recomputations[record] = _Recomputation()
-        return [*begun.values()], Checkpoint(record, _recomputations[record], is_recomputing=True)
-    return [*begun.values()], None
+            yield record, False
+    yield from internals.checkpoints_on_the_stack()
+    # A decorator may hide a function's backward from the stack.
+    node = internals.running_node()
+    if isinstance(node, FunctionCtx) and node in _choices:
+        yield node, True
 
 
-def _has_choices(node: object) -> bool:
-    return isinstance(node, FunctionCtx) and node in _choices
+def _recomputation_of(record: object) -> _Recomputation:
+    """The same object for as long as this backward pass lasts."""
+    last = _recomputations.get(record)
+    if last is None or last.backward_pass != internals.backward_pass():
+        last = _recomputations[record] = _Recomputation()
+    return last

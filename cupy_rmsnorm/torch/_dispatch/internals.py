@@ -343,7 +343,9 @@ HIGHER_ORDER_NAMES |= dict.fromkeys(("autograd_function_apply", "FunctionCtx"), 
 # The modules of torch's classes that wrap one module: FSDP1's, DDP's, a checkpoint's and a compiled module's.
 WRAPPERS_HOMES = ("torch.distributed", "torch.nn.parallel", "torch._dynamo")
 # Those whose Python functions only lead to an operator, or only keep Dynamo's books.
-PLUMBING_HOMES = ("torch._tensor", "torch._VF", "torch._dynamo.mutation_guard", "torch._dynamo.utils")
+PLUMBING_HOMES = ("torch._tensor", "torch._VF", "torch._dynamo.mutation_guard")
+# The home and the name of the function that strikes a module from those books when it is freed.
+DYNAMOS_CALLBACK = "torch._dynamo.utils", "<lambda>"
 # The entries of a module's `__dict__` that hold its hooks, and the one that holds its children.
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 CHILDREN = "_modules"

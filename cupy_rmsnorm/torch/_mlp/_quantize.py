@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._plan.sizes import ceil_div
 from ..._plan.source import Constant
 from ..._spec.dtypes import dtype_name
+from ..._spec.steps.fp8 import size_in_tiles, tile_counts
 from .._dispatch.elementwise import WARPS, Description, addresses, aligned, launch, shown_to_tracers
 
 BLOCK = 128  # a kernel's tile, and the length of a block that shares a scale
@@ -64,6 +65,11 @@ def largest_magnitude(matrix: Tensor) -> Tensor:
     return (torch.linalg.vector_norm(matrix, float("inf")) if matrix.numel() else matrix.new_zeros(())).float()  # type: ignore[no-any-return]
 
 
+def _tiled_shape(rows: int, cols: int) -> tuple[int]:
+    """That of a matrix's E8M0 scales."""
+    return (size_in_tiles(rows, ceil_div(cols, MX_BLOCK)),)
+
+
 def _blanks(
     matrix: Tensor, given: Tensor | None, dtype: torch.dtype, by_rows: bool, by_columns: bool, how: How, _: bool
 ) -> list[Tensor]:
@@ -74,7 +80,7 @@ def _blanks(
         "delayed": ((max(down, 1) * across * WARPS,), none),
         "strips": ((across, rows) if by_rows else none, (down, cols) if by_columns else none),
         "squares": ((down, across) if by_rows else none, (across, down) if by_columns else none),
-        "mx": tuple((down * across * 512,) if is_wanted else none for is_wanted in (by_rows, by_columns)),
+        "mx": (_tiled_shape(rows, cols) if by_rows else none, _tiled_shape(cols, rows) if by_columns else none),
     }
     forms = (rows, cols) if by_rows else none, (cols, rows) if by_columns else none
     scales = [
@@ -125,10 +131,9 @@ def restored(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 def untiled(scales: Tensor, rows: int, cols: int) -> Tensor:
     """The E8M0 scales of a matrix of that size, with a row for each of its rows."""
-    down, across = ceil_div(rows, BLOCK), ceil_div(cols, BLOCK)
-    return (
-        scales.view(down, across, 32, 4, 4).transpose(1, 3).reshape(down * BLOCK, across * 4)[:rows, : cols // MX_BLOCK]
-    )
+    down, across = tile_counts(rows, ceil_div(cols, MX_BLOCK))
+    padded = scales.view(down, across, 32, 4, 4).transpose(1, 3).reshape(down * 128, across * 4)
+    return padded[:rows, : cols // MX_BLOCK]
 
 
 def mx_restored(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._dispatch.internals import PLUMBING_HOMES, autocast_widens_rms_norm
+from .._dispatch.internals import DYNAMOS_CALLBACK, PLUMBING_HOMES, autocast_widens_rms_norm
+from . import autocast
 from .classes import ModuleClass
 from .garbage import no_collection
 from .lengths import Length
@@ -38,9 +39,6 @@ _OPERATORS = {
     **dict.fromkeys(("silu", "sigmoid"), "activation"),
     **dict.fromkeys(("add", "addcmul"), "addition"),
 }
-# Those that CUDA's autocast runs in float32.
-_WIDENED = {"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "linalg_vector_norm", "normalize"}
-_WIDENED |= {"layer_norm", "group_norm"}
 _ABOUT_SHAPE = ("shape", "size", "numel", "ndim", "dim")
 _ABOUT_DTYPE = ("dtype", "is_floating_point", "is_complex", "itemsize", "element_size", "promote_types", "result_type")
 _GPU = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False, "is_meta": False, "get_device": 0}
@@ -187,7 +185,7 @@ class Observer(TorchFunctionMode):
         elif event == "call" and frame.f_back and not is_library(frame.f_back.f_globals.get("__name__")):
             # Torch's collectives come in a wrapper, which holds the function that has their name.
             name = getattr(frame.f_locals.get("func"), "__name__", frame.f_code.co_name)
-            self._judge_call(home, name, _is_harmless(home))
+            self._judge_call(home, name, _is_harmless(home) or (home, name) == DYNAMOS_CALLBACK)
 
     def _judge_call(self, home: str, name: str, is_harmless: bool, callee: object = None) -> None:
         if name in _FIXED_ANSWERS or isinstance(getattr(callee, "__self__", None), Tensor):
@@ -235,7 +233,7 @@ class Observer(TorchFunctionMode):
             self.floor = kwargs["eps"]
         if name == "group_norm":
             self.groups = args[1]
-        if name in _WIDENED or is_reciprocal or (name == "rms_norm" and autocast_widens_rms_norm()):
+        if is_reciprocal or _is_widened_by_autocast(name):
             args, kwargs = [*map(self._widened, args)], {key: self._widened(value) for key, value in kwargs.items()}
         result = function(*map(_on_cpu, args), **{key: _on_cpu(value) for key, value in kwargs.items()})
         if not isinstance(result, Tensor):
@@ -288,6 +286,10 @@ class Observer(TorchFunctionMode):
 def _is_harmless(home: str) -> bool:
     packages = (*_HARMLESS_PACKAGES, __package__)
     return home in _HARMLESS or any(home == each or home.startswith(f"{each}.") for each in packages)
+
+
+def _is_widened_by_autocast(name: str) -> bool:
+    return autocast_widens_rms_norm() if name == "rms_norm" else name in autocast.WIDENED
 
 
 def _indices(name: str, args: Sequence[object]) -> tuple[object, ...]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._dispatch import internals
+from .. import autocast
 from . import calls
 
 _OPERATION = "cupy_rmsnorm_operation"
@@ -64,11 +65,6 @@ _RESHAPES_IN_PLACE |= {"resize_", "resize_as_", "set_"}
 _PROBABILITIES = {"dropout": (1, "p", 0.5), "scaled_dot_product_attention": (4, "dropout_p", 0.0)}
 _ON_NUMBERS = (getattr, abs, min, max, round, torch.sym_int, torch.sym_float, torch.sym_min, torch.sym_max)
 _ON_NUMBERS += (torch.sym_not, torch.sym_sum, torch.sym_ite, torch.sym_sqrt, torch.Size)  # type: ignore[assignment]
-
-# Autocast gives these 16-bit copies of their float32 operands, and on a GPU those float32 copies of 16-bit ones.
-_NARROWED_BY_AUTOCAST = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention"}
-_NARROWED_BY_AUTOCAST |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
-_WIDENED_BY_AUTOCAST = {"pow", "square", "rsqrt", "reciprocal", "sum", "norm", "layer_norm", "rms_norm"}
 
 
 class Operation(NamedTuple):
@@ -198,13 +194,13 @@ def _is_told_to_write(node: Node) -> bool:
 def narrows_its_operands(node: Node) -> bool:
     """Whether it casts any float32 operand to its result's 16 bits. Outside autocast it would refuse one."""
     example = internals.example_of(node)
-    return name_of(node) in _NARROWED_BY_AUTOCAST and isinstance(example, Tensor) and example.itemsize == 2
+    return name_of(node) in autocast.NARROWED and isinstance(example, Tensor) and example.itemsize == 2
 
 
 def widens_its_operands(node: Node) -> bool:
     """Whether it works on float32 copies of any 16-bit operands, as under autocast."""
     example = internals.example_of(node)
-    return name_of(node) in _WIDENED_BY_AUTOCAST and isinstance(example, Tensor) and example.dtype == torch.float32
+    return name_of(node) in autocast.WIDENED and isinstance(example, Tensor) and example.dtype == torch.float32
 
 
 def is_foreign_operator(node: Node) -> bool:

@@ -30,6 +30,10 @@ class _Values(NamedTuple):
     centred_along: _Axes | None
     nodes: list[Node]
 
+    def equals(self, other: "_Values") -> bool:
+        """Whether the two are the same values, whichever nodes compute them."""
+        return self.x is other.x and self.centred_along == other.centred_along
+
 
 class _Statistic(NamedTuple):
     of: _Values
@@ -56,7 +60,9 @@ def norm_written_out(end: Node) -> Iterator[Rewrite]:
 
 def _rewrites(end: Node, scaled: _Values, statistic: _Statistic) -> Iterator[Rewrite]:
     x, axes, is_centered = scaled.x, statistic.axes, scaled.centred_along is not None
-    if statistic.of[:2] != scaled[:2] or (is_centered and (scaled.centred_along != axes or statistic.sums)):
+    if not statistic.of.equals(scaled):
+        return
+    if is_centered and (scaled.centred_along != axes or statistic.sums):  # no LayerNorm is written so
         return
     old = [*scaled.nodes, *statistic.of.nodes, *statistic.nodes, end]
     is_read_elsewhere = any(user not in old for node in statistic.nodes for user in node.users)

@@ -75,5 +75,8 @@ def packed_heads(permuted: Node) -> Iterator[Rewrite]:
 
 
 def _unbound_first(packed: Node, order: Sequence[int], items: Sequence[Node]) -> list[Proxy]:
-    parts, rest = proxy(packed).unbind(order[0]), [axis - (axis > order[0]) for axis in order[1:]]
-    return [parts[item.args[1]].permute(rest) for item in items]
+    unbound_axis, *other_axes = order
+    parts = proxy(packed).unbind(unbound_axis)
+    # A part lacks that axis, so those after it have moved down by one.
+    order_of_a_part = [axis - 1 if axis > unbound_axis else axis for axis in other_axes]
+    return [parts[item.args[1]].permute(order_of_a_part) for item in items]

@@ -62,7 +62,12 @@ def _narrowed(site: Site, paths: Sequence[Sequence[Node]]) -> list[Proxy]:
     call = site.call.giving(site.y).writing(value(paths[0][-1]).dtype)
     call = call.with_options(wide_dtype="float32", memory_efficient=False)
     results = dataclasses.replace(call, readers=readers).emit(_WHAT)
-    first_copy = 2 if call.forks or "residual" in call.tensors else 1
-    ys = [results[0], *(results[first_copy + number] for number in range(readers - 1))]
-    narrowed = [proxy(replayed(ys[number % readers].node, path[1:])) for number, path in enumerate(paths)]
+    # The results are y, then the total or the forked x if there is one, then y again for each further reader.
+    has_second_result = call.forks or "residual" in call.tensors
+    start_of_repeats = 2 if has_second_result else 1
+    if readers == 1:
+        ys = [results[0]] * len(paths)
+    else:
+        ys = [results[0], *(results[start_of_repeats + number] for number in range(readers - 1))]
+    narrowed = [proxy(replayed(y.node, path[1:])) for y, path in zip(ys, paths, strict=True)]
     return [*narrowed, *(results[each.args[1]] for each in site.other_results)]

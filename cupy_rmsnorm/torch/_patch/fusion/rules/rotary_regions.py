@@ -1,5 +1,6 @@
 """Finding a rotation in any spelling: nodes that are linear in one tensor, and multiply it by tables."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -86,7 +87,7 @@ def _without_negated_tables(region: Region) -> Region:
 
 def _joined_again(start: Node) -> Iterator[Region]:
     """cat([x[:n], rotate(x[n:])]), or with the two the other way round, or cut by `split`"""
-    if not (cut := _cut_in_two(start)):
+    if not (cut := _cut_by_split(start) or _cut_by_slices(start)):
         return
     axis, pieces, cuts = cut
     for number, piece in enumerate(pieces):
@@ -98,19 +99,36 @@ def _joined_again(start: Node) -> Iterator[Region]:
             yield Region(start, [*cuts, *region.nodes, *casts], casts[-1], region.products, skipped)
 
 
-def _cut_in_two(x: Node) -> tuple[int, list[Node], list[Node]] | None:
-    """If all that reads x cuts it once: the axis, the two pieces in their order, and the nodes that cut."""
-    users, rank = list(x.users), len(value(x).shape)
-    if len(users) == 1 and name_of(users[0]) in ("split", "split_with_sizes") and len(example_of(users[0])) == 2:
-        axis, pieces = argument(users[0], 2, "dim", 0), sorted(users[0].users, key=lambda item: str(item.args[1:]))
-        if not isinstance(axis, int) or axis % rank == rank - 1:
-            return None
-        are_both_read = [each.args[1:] for each in pieces] == [(0,), (1,)]
-        return (axis % rank - rank, pieces, [*users, *pieces]) if are_both_read else None
-    for pieces in (users, users[::-1]) if [*map(name_of, users)] == ["getitem", "getitem"] else ():
+class _Cut(NamedTuple):
+    """A tensor in two pieces, along an axis other than the last."""
+
+    axis: int  # from the end
+    pieces: list[Node]  # in their order
+    nodes: list[Node]  # all that do the cutting
+
+
+def _cut_by_split(x: Node) -> _Cut | None:
+    """head, tail = x.split(...), where nothing else reads x"""
+    split, rank = sole_user(x), len(value(x).shape)
+    if split is None or name_of(split) not in ("split", "split_with_sizes") or len(example_of(split)) != 2:
+        return None
+    axis = argument(split, 2, "dim", 0)
+    if not isinstance(axis, int) or axis % rank == rank - 1:
+        return None
+    heads, tails = ([item for item in split.users if item.args[1:] == (number,)] for number in (0, 1))
+    if not (len(heads) == len(tails) == 1 and len(split.users) == 2):
+        return None
+    return _Cut(axis % rank - rank, [*heads, *tails], [split, *heads, *tails])
+
+
+def _cut_by_slices(x: Node) -> _Cut | None:
+    """x[:n] and x[n:], where nothing else reads x"""
+    if [name_of(user) for user in x.users] != ["getitem", "getitem"]:
+        return None
+    for pieces in itertools.permutations(x.users):
         head, tail = (_Slice.of(each, x) for each in pieces)
-        if head and tail and head.axis == tail.axis and (head.start, head.stop, tail.stop) == (None, tail.start, None):
-            return (head.axis, pieces, pieces) if tail.start is not None else None
+        if head and tail and head.is_completed_by(tail):
+            return _Cut(head.axis, [*pieces], [*pieces])
     return None
 
 
@@ -148,3 +166,8 @@ class _Slice(NamedTuple):
         if not isinstance(run, slice) or run.step not in (None, 1) or axis == -1:
             return None
         return cls(axis, run.start or None, run.stop)
+
+    def is_completed_by(self, tail: "_Slice") -> bool:
+        """Whether this is [:n] and the other is [n:], along the same axis."""
+        they_meet = self.stop is not None and self.stop == tail.start
+        return self.axis == tail.axis and self.start is None and they_meet and tail.stop is None
