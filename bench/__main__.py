@@ -7,6 +7,7 @@ import json
 import platform
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tqdm import tqdm
 from cupy_rmsnorm._runtime import driver
 
 from .jobs import Job, rows_of
+from .race import Row
 from .sections import SECTIONS
 from .weak_spots import bars_of
 
@@ -43,21 +45,39 @@ def environment() -> dict[str, Any]:
     return {"gpu": torch.cuda.get_device_name(), "versions": versions}
 
 
-def measure(names: list[str], pattern: str, path: Path, at_once: int) -> dict[str, Any]:
+def measure(names: list[str], pattern: str, path: Path, at_once: int, resumes: bool) -> dict[str, Any]:
     """The file is written again after each row, so an interrupted run keeps those that it has."""
     jobs = [Job(section, name) for section in names for name in SECTIONS[section].jobs if re.search(pattern, name)]
     if not jobs:
         sys.exit(f"--only {pattern!r} matches no row of {', '.join(names)}")
-    results: dict[str, Any] = {"environment": environment(), "sections": {}}
+    setting = environment()
+    rows = _rows_in(path, setting) if resumes else {}
+    jobs = [job for job in jobs if rows.get(job) is None]
     path.parent.mkdir(parents=True, exist_ok=True)
     with tqdm(rows_of(jobs, at_once), total=len(jobs), unit="row") as progress:
         for job, row in progress:
             progress.set_description(f"after {job}")
-            if row is None:
-                results.setdefault("failed", []).append(str(job))
-            else:
-                results["sections"].setdefault(job.section, []).append(row)
-            path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+            rows[job] = row
+            path.write_text(json.dumps(_results(setting, rows), indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    return _results(setting, rows)
+
+
+def _rows_in(path: Path, setting: dict[str, Any]) -> dict[Job, Row | None]:
+    earlier = json.loads(path.read_text("utf-8"))
+    if earlier["environment"] != setting:
+        sys.exit(f"{path} cannot be resumed: it was measured with {earlier['environment']}, and this is {setting}")
+    return {Job(section, row["name"]): row for section, rows in earlier["sections"].items() for row in rows}
+
+
+def _results(setting: dict[str, Any], rows: Mapping[Job, Row | None]) -> dict[str, Any]:
+    """The rows stand in the sections' own order, whichever was measured first."""
+    results: dict[str, Any] = {"environment": setting, "sections": {}}
+    every_job = (Job(name, row_name) for name, section in SECTIONS.items() for row_name in section.jobs)
+    for job in (job for job in every_job if job in rows):
+        if rows[job] is None:
+            results.setdefault("failed", []).append(str(job))
+        else:
+            results["sections"].setdefault(job.section, []).append(rows[job])
     return results
 
 
@@ -70,19 +90,22 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--at-once", type=int, default=1, metavar="N", help="build N rows side by side, then time them one by one"
     )
+    parser.add_argument("--resume", action="store_true", help="keep the rows that --out has, and measure the rest")
     parser.add_argument("--load", type=Path, metavar="JSON", help="show and check earlier results; needs no GPU")
     options = parser.parse_args(arguments)
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is named {', '.join(sorted(unknown))}; there are {', '.join(SECTIONS)}")
     if options.at_once < 1:
         parser.error(f"--at-once is {options.at_once}; it must be at least 1")
+    if options.resume and not options.out.exists():
+        parser.error(f"--resume needs the results of an earlier run, and {options.out} does not exist")
     if not options.load and not torch.cuda.is_available():
         parser.error("measuring needs a CUDA GPU, and torch finds none")
     names = options.sections or list(SECTIONS)
     if options.load:
         results = json.loads(options.load.read_text("utf-8"))
     else:
-        results = measure(names, options.only, options.out, options.at_once)
+        results = measure(names, options.only, options.out, options.at_once, options.resume)
 
     shown = {name: rows for name, rows in results["sections"].items() if name in names}
     for name, rows in shown.items():

@@ -11,7 +11,7 @@ from torch import Tensor
 from .model import with_uneven_norms
 from .section import Bar, Rows, Section, Table
 from .timing import besides_compiling, busy_microseconds, device_turns, host_turns, median_ratio
-from .variants import BOTH, COMPILED, FUSED, LIGER, NAMES, PATCH, STOCK, Variant, has_liger, variant
+from .variants import BOTH, COMPILED, FUSED, LIGER, NAMES, PATCH, STOCK, Variant, check_results, has_liger, variant
 
 TRAINING, INFERENCE, FIRST = "training", "inference", "first step, s"
 
@@ -100,9 +100,7 @@ def checked_variants(block: Block) -> tuple[dict[str, Variant], dict[str, float]
         # Decoding is timed in a CUDA graph, which is what "always" is for. It changes nothing at the other sizes.
         variants[name] = variant(name, stock, lambda model: [_block_of(model)], "always" if name == FUSED else True)
         found, seconds[name] = besides_compiling(functools.partial(_step, variants[name], block.arguments, TRAINING))
-        for part in (slice(2), slice(2, None)):
-            a, b = (torch.cat([each.flatten().float() for each in results[part]]) for results in (found, wanted))
-            assert (a - b).norm() < 0.03 * b.norm(), f"{name} computes something else"
+        check_results(name, found, wanted, apart=2, most_error=0.03)
     return variants, seconds
 
 

@@ -12,6 +12,7 @@ import cupy_rmsnorm.torch as ours
 
 from .hub_models import built, generate, token_ids
 from .section import Bar, Rows, Section, Table
+from .side_by_side import wait_for_turn
 from .timing import besides_compiling, elapsed_turns, median_milliseconds, median_ratio
 from .variants import FUSED, PATCH, STOCK
 
@@ -68,6 +69,7 @@ def _costs() -> dict[str, Any]:
     """Each is over stock's time for the same call. What torch's libraries prepare for a new size is paid beforehand."""
     stock, seconds = built("Qwen3-0.6B"), {}
     ours.patch(model := copy.deepcopy(stock), cuda_graphs=True)
+    wait_for_turn()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
     for what, sizes in {"first generate": (1, 32), "new batch size": (16, 32), "new prompt length": (16, 45)}.items():

@@ -16,7 +16,7 @@ from . import own_models
 from .model import with_uneven_norms
 from .section import Bar, Rows, Section, Table
 from .timing import busy_microseconds
-from .variants import COMPILED, FUSED, STOCK, variant
+from .variants import COMPILED, FUSED, STOCK, check_results, variant
 
 NANO, FAST = "nanochat's style, training", "gpt-fast's style, training"
 
@@ -146,10 +146,7 @@ def checked_steps(make: Callable[[], Workload], most_error: float = 0.03) -> dic
     steps = {name: functools.partial(_step, workload, model) for name, model in models.items()}
     wanted = steps[STOCK]()
     for name in (FUSED, COMPILED):
-        found = steps[name]()
-        for part in (slice(1), slice(1, None)) if workload.trains else (slice(1),):
-            a, b = (torch.cat([each.flatten().float() for each in results[part]]) for results in (found, wanted))
-            assert (a - b).norm() < most_error * b.norm(), f"{name} computes something else"
+        check_results(name, steps[name](), wanted, apart=1, most_error=most_error)
     return {**steps}
 
 

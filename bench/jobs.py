@@ -1,15 +1,17 @@
 """Measuring rows, in this process or side by side."""
 
 import functools
-import itertools
+import gc
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from . import side_by_side
+from . import side_by_side, timing
 from .race import Row
 from .sections import ALONE, SECTIONS
+
+_WORTH_COLLECTING = 1 << 30  # bytes; a collection takes longer than many a row's timing
 
 
 class Job(NamedTuple):
@@ -22,7 +24,9 @@ class Job(NamedTuple):
     def measure(self) -> Row:
         torch.manual_seed(0)
         with torch.cuda.stream(_stream()):
-            return {"name": self.name, **SECTIONS[self.section].jobs[self.name]()}
+            row = {"name": self.name, **SECTIONS[self.section].jobs[self.name]()}
+        _make_room()
+        return row
 
 
 @functools.cache
@@ -31,11 +35,15 @@ def _stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
+def _make_room() -> None:
+    """For the next row, which may be another process's."""
+    if torch.cuda.memory_allocated() > _WORTH_COLLECTING:
+        gc.collect()
+    timing.free_cached_memory()
+
+
 def rows_of(jobs: Sequence[Job], at_once: int) -> Iterator[tuple[Job, Row | None]]:
     """None stands for a row whose own process has failed. In this process, a failure raises."""
-    for is_alone, run in itertools.groupby(jobs, lambda job: at_once == 1 or job.section in ALONE):
-        if is_alone:
-            yield from ((job, job.measure()) for job in run)
-            continue
-        while batch := list(itertools.islice(run, at_once)):
-            yield from zip(batch, side_by_side.results_of([job.measure for job in batch]), strict=True)
+    together = [job for job in jobs if at_once > 1 and job.section not in ALONE]
+    yield from zip(together, side_by_side.results_of([job.measure for job in together], at_once), strict=True)
+    yield from ((job, job.measure()) for job in jobs if job not in together)

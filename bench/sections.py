@@ -38,5 +38,5 @@ SECTIONS = {
     "mlp": mlp.SECTION,
     "jax": xla.SECTION,
 }
-# No other row may be built beside theirs: they time compiling, or use every core.
-ALONE = ("host", "lengths", "census")
+# No other row may be built beside theirs: they time compiling, use every core, or take most of the GPU's memory.
+ALONE = ("host", "lengths", "model", "fused_models", "census", "jax")

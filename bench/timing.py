@@ -63,9 +63,13 @@ def device_microseconds(calls: Sequence[Callable[[], object]]) -> float:
     best = min(elapsed_milliseconds(graph.replay, repeats=6) for _ in range(4)) * 1000 / len(outputs)
     del graph, outputs
     if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] // 2:
-        torch.cuda.empty_cache()  # a dead graph holds its pool until then
-        time.sleep(0.2)  # and the GPU is a tenth slower for a moment afterwards
+        free_cached_memory()  # a dead graph holds its pool until then
     return best
+
+
+def free_cached_memory() -> None:
+    torch.cuda.empty_cache()
+    time.sleep(0.2)  # the GPU is a tenth slower for a moment afterwards
 
 
 def elapsed_milliseconds(call: Callable[[], object], repeats: int) -> float:

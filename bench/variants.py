@@ -5,9 +5,12 @@ import copy
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 from unittest import mock
+
+import torch
+from torch import Tensor
 
 import cupy_rmsnorm.torch as ours
 
@@ -37,6 +40,14 @@ def variant(
     for block in blocks_of(model) if name in (COMPILED, BOTH) else ():
         block.compile(dynamic=False)
     return Variant(model)
+
+
+def check_results(name: str, found: Sequence[Tensor], wanted: Sequence[Tensor], apart: int, most_error: float) -> None:
+    """Against stock's. The first `apart` results are judged together, and so are the rest, which are gradients."""
+    for part in (slice(apart), slice(apart, None)):
+        if wanted[part]:
+            a, b = (torch.cat([each.flatten().float() for each in results[part]]) for results in (found, wanted))
+            assert (a - b).norm() < most_error * b.norm(), f"{name} computes something else"
 
 
 def _with_liger(model: Any) -> Variant:

@@ -1,8 +1,9 @@
 """The benchmark's own checks, and how it runs its rows. Nothing here is timed."""
 
-import contextlib
 import copy
 import json
+import multiprocessing
+import os
 
 import pytest
 import torch
@@ -60,31 +61,61 @@ def test_rows_side_by_side_are_timed_alone_and_a_failure_loses_one_row(tmp_path)
         failing_job(is_built=True),
         job_that_times_nothing,
     ]
-    assert list(side_by_side.results_of(work)) == ["quick", None, "slow", None, "nothing"]
+    assert list(side_by_side.results_of(work, at_once=5)) == ["quick", None, "slow", None, "nothing"]
     lines = log.read_text().splitlines()
     assert sorted(lines[:2]) == ["quick is built", "slow is built"]
     assert lines[2:] == ["quick starts", "quick ends", "slow starts", "slow ends"]
 
 
-def test_the_rows_of_a_run_keep_their_order_and_a_failed_one_fails_it(tmp_path, monkeypatch, capsys):
-    batches = []
+def test_a_process_serves_the_next_batch_unless_it_has_failed(tmp_path):
+    log = tmp_path / "log"
+    work = [os.getpid, failing_job(is_built=True), os.getpid, os.getpid]
+    work += [logged_job(log, "quick", building=0), logged_job(log, "slow", building=0.5)]
+    first, failed, same, new, *_ = side_by_side.results_of(work, at_once=2)
+    assert failed is None and first == same and new not in (None, first)
+    assert log.read_text().splitlines()[2:] == ["quick starts", "quick ends", "slow starts", "slow ends"]
+    assert not multiprocessing.active_children()
 
-    def results_of(work):
-        batches.append([each.__self__.name for each in work])
-        return [None if each.__self__.name == "d" else each() for each in work]
+
+@pytest.fixture
+def made_up_rows(monkeypatch):
+    """Rows a and b run alone, and c, d and e side by side. This gives those that were measured, and those to fail."""
+    measured, failing = [], set()
+
+    def measure(job):
+        measured.append(job.name)
+        return None if job.name in failing else {"name": job.name}
 
     for name, rows in {"host": "ab", "standard": "cde"}.items():
-        section = Section(dict.fromkeys(rows, dict), lambda rows: iter([[row["name"] for row in rows]]))
+        section = Section(dict.fromkeys(rows), lambda rows: iter([[row["name"] for row in rows]]))
         monkeypatch.setitem(jobs.SECTIONS, name, section)
-    monkeypatch.setattr(side_by_side, "results_of", results_of)
+    monkeypatch.setattr(jobs.Job, "measure", measure)
+    monkeypatch.setattr(side_by_side, "results_of", lambda work, at_once: (each() for each in work))
     monkeypatch.setattr(__main__, "environment", lambda: {"gpu": "imaginary GPU"})
-    monkeypatch.setattr(jobs, "_stream", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "stream", lambda stream: stream)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch, "manual_seed", lambda seed: None)
+    return measured, failing
 
-    path = tmp_path / "results.json"
-    assert __main__.main(["host", "standard", "--at-once", "2", "--out", str(path)]) == 1
-    assert batches == [["c", "d"], ["e"]] and "FAILED standard: d" in capsys.readouterr().out
+
+def rows_in(path):
     sections = json.loads(path.read_text("utf-8"))["sections"]
-    assert sections == {"host": [{"name": "a"}, {"name": "b"}], "standard": [{"name": "c"}, {"name": "e"}]}
+    return "".join(row["name"] for rows in sections.values() for row in rows)
+
+
+def test_a_failed_row_fails_the_run_and_resuming_measures_only_that(tmp_path, made_up_rows, capsys):
+    (measured, failing), path = made_up_rows, tmp_path / "results.json"
+    command = ["host", "standard", "--at-once", "2", "--out", str(path)]
+    failing.add("d")
+    assert __main__.main(command) == 1
+    assert measured == [*"cdeab"] and rows_in(path) == "abce" and "FAILED standard: d" in capsys.readouterr().out
+    failing.clear()
+    assert __main__.main([*command, "--resume"]) == 0
+    assert measured[5:] == ["d"] and rows_in(path) == "abcde"
+
+
+def test_a_run_is_not_resumed_on_another_gpu(tmp_path, made_up_rows, monkeypatch):
+    path = tmp_path / "results.json"
+    __main__.main(["host", "--out", str(path)])
+    monkeypatch.setattr(__main__, "environment", lambda: {"gpu": "another GPU"})
+    with pytest.raises(SystemExit, match="cannot be resumed"):
+        __main__.main(["standard", "--out", str(path), "--resume"])
+    assert rows_in(path) == "ab"
