@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+import torch
+
 _T = TypeVar("_T")
 _parent: Connection | None = None  # in a worker, until its row's turn has come
 
@@ -18,6 +20,7 @@ def wait_for_turn() -> None:
     global _parent
     parent, _parent = _parent, None
     if parent is not None:
+        torch.cuda.empty_cache()  # the rows before this one may need the memory
         parent.send("built")
         parent.recv()
 
