@@ -1,5 +1,6 @@
 """Real weights, whose activations have huge outliers."""
 
+import copy
 import functools
 from pathlib import Path
 
@@ -76,25 +77,56 @@ def test_real_activations_through_torch(device):
     hold_to_the_model(compute)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
+MODELS = pytest.mark.parametrize(
     ("name", "prompt", "count"), [(SMOL, PROMPT, 61), (T5, f"translate English to German: {PROMPT}", 32)]
 )
-def test_greedy_generation_gives_the_same_tokens(device, name, prompt, count, dtype):
-    model, tokenizer = load(name, dtype)
+
+
+def logits_along(model, given, tokens):
+    """Each step's logits, when `generate` is made to choose these tokens."""
+    settings = {"output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(**given, **settings, prefix_allowed_tokens_fn=lambda _, so_far: [tokens[len(so_far)]])
+    return torch.cat(output.logits).float()
+
+
+def patch_and_compare_choices(model, given, **options):
+    """In bfloat16 two tokens can be nearer than stock's own rounding error, and then a sum's order decides.
+
+    SmolLM2 has such steps on PROMPT, one of them an exact tie. Every other choice must be stock's.
+    """
+    tokens = model.generate(**given)[0].tolist()
+    stock, exact = (logits_along(each, given, tokens) for each in (model, copy.deepcopy(model).float()))
+    report = ours.patch(model, **options)
+    found = logits_along(model, given, tokens)
+    assert (found - exact).norm() < 1.5 * (stock - exact).norm()
+    best, second = stock.topk(2).values.unbind(-1)
+    is_clear = best - second > 2 * (stock - exact).abs().amax(-1)
+    assert is_clear.float().mean() >= 0.5
+    assert found.argmax(-1)[is_clear].tolist() == stock.argmax(-1)[is_clear].tolist()
+    return report
+
+
+@MODELS
+def test_greedy_generation_gives_the_same_tokens(device, name, prompt, count):
+    model, tokenizer = load(name, torch.float32)
     tokens = tokenizer(prompt, return_tensors="pt").to(device)
     wanted = model.to(device).generate(**tokens, max_new_tokens=24, do_sample=False)
     assert len(ours.patch(model).patched) == count
     assert model.generate(**tokens, max_new_tokens=24, do_sample=False).tolist() == wanted.tolist()
 
 
+@MODELS
+def test_bfloat16_keeps_every_clear_choice(device, name, prompt, count):
+    model, tokenizer = load(name, torch.bfloat16)
+    given = {**tokenizer(prompt, return_tensors="pt").to(device), "do_sample": False, "max_new_tokens": 24}
+    assert len(patch_and_compare_choices(model.to(device), given).patched) == count
+
+
 @pytest.mark.parametrize("use_cache", [True, False])
-def test_fusing_keeps_the_greedy_tokens(kernel_device, use_cache):
+def test_fusing_keeps_every_clear_choice(kernel_device, use_cache):
     model, tokenizer = load(SMOL, torch.bfloat16)
     given = {**tokenizer(PROMPT, return_tensors="pt").to(kernel_device), "use_cache": use_cache, "do_sample": False}
-    wanted = model.to(kernel_device).generate(**given, max_new_tokens=12)
-    report = ours.patch(model, fuse="always")
-    assert model.generate(**given, max_new_tokens=12).tolist() == wanted.tolist()
+    report = patch_and_compare_choices(model.to(kernel_device), given | {"max_new_tokens": 12}, fuse="always")
     assert len(report.fused) == 3 and report.share_fused == 1
 
 
