@@ -115,8 +115,6 @@ def _measure(make: Callable[[], Block]) -> dict[str, Any]:
     def steps(arguments: dict[str, Any], mode: str) -> dict[str, Callable[[], object]]:
         return {name: functools.partial(_step, each, arguments, mode) for name, each in variants.items()}
 
-    for step in steps(block.decoding or block.arguments, INFERENCE).values():
-        step()  # it compiles now, while other rows may still be built beside it
     for mode in (TRAINING,) if block.decoding else (TRAINING, INFERENCE):
         row[mode] = busy_microseconds(steps(block.arguments, mode))
     eager = {name: step for name, step in steps(block.arguments, TRAINING).items() if name in (PATCH, FUSED)}

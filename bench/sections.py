@@ -28,15 +28,17 @@ SECTIONS = {
     "context": context.SECTION,
     "accuracy": accuracy.SECTION,
     "model": model.SECTION,
+    "calls": calls.SECTION,
+    "decoding": decoding.SECTION,
+    # From here on they use torch's profiler, which can leave a process's launches slower for good.
+    # So the sections that wait for the host come before these.
+    "mlp": mlp.SECTION,
+    "fused_models": fused_models.SECTION,
     "blocks": blocks.SECTION,
     "idioms": idioms.SECTION,
     "image_models": groups.MODELS_SECTION,
-    "fused_models": fused_models.SECTION,
-    "calls": calls.SECTION,
-    "decoding": decoding.SECTION,
     "census": census.SECTION,
-    "mlp": mlp.SECTION,
     "jax": xla.SECTION,
 }
 # No other row may be built beside theirs: they time compiling, use every core, or take most of the GPU's memory.
-ALONE = ("host", "lengths", "model", "fused_models", "census", "jax")
+ALONE = ("host", "lengths", "model", "fused_models", "blocks", "census", "jax")
