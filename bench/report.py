@@ -13,10 +13,8 @@ from .variants import BOTH, COMPILED, FUSED, LIGER, STOCK
 from .weak_spots import bars_of
 
 RESULTS = Path(__file__).with_name("results.json")
-# The sections that ran on a second GPU. A marker with "second" after the section's name stands for those.
-SECOND = Path(__file__).with_name("results_h200.json")
 DOCS = Path(__file__).parent.parent / "docs"
-_MARKED = re.compile(r"(?s)(<!-- bench: (\w+)( second)? -->\n).*?(<!-- end -->)")
+_MARKED = re.compile(r"(?s)(<!-- bench: (\w+) -->\n).*?(<!-- end -->)")
 _LINES = {OURS: "#d1495b", "cuDNN": "#00798c", "QuACK": "#edae49", "Inductor": "#66a182", "Liger": "#8d6a9f"}
 _LINES |= {"F.rms_norm": "#8d96a3"}
 _BLOCK_BARS = {STOCK: "#8d96a3", LIGER: "#8d6a9f", FUSED: "#d1495b", COMPILED: "#66a182", BOTH: "#8c2231"}
@@ -24,9 +22,9 @@ _BLOCK_BARS = {STOCK: "#8d96a3", LIGER: "#8d6a9f", FUSED: "#d1495b", COMPILED: "
 
 def with_tables(page: str) -> str:
     """The page, with each marked stretch replaced by its section's table."""
+    results = json.loads(RESULTS.read_text("utf-8"))
 
-    def text(name: str, is_second: bool) -> str:
-        results = json.loads((SECOND if is_second else RESULTS).read_text("utf-8"))
+    def text(name: str) -> str:
         if name == "missed":
             bars = bars_of(results)
             missed = [f"- {bar}" for bar in bars if not bar.is_met]
@@ -38,7 +36,7 @@ def with_tables(page: str) -> str:
         versions = ", ".join(f"{package} {version}" for package, version in results[name]["versions"].items())
         return f"{results[name]['gpu']}; {versions}."
 
-    return _MARKED.sub(lambda match: f"{match[1]}{text(match[2], bool(match[3]))}\n{match[4]}", page)
+    return _MARKED.sub(lambda match: f"{match[1]}{text(match[2])}\n{match[3]}", page)
 
 
 def draw_chart(results: dict[str, Any], path: Path) -> None:
@@ -56,9 +54,9 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
             style = "--" if name == STREAM else "o-"
             axes.plot(rates, style, color=colour, label=label, markersize=4, linewidth=2.4 if name == OURS else 1.1)
         axes.set_xticks(range(len(rows)), [str(row["shape"][1]) for row in rows], rotation=45)
-        axes.set(title=direction, xlabel="width", ylim=(0, None))
+        axes.set(title=direction, xlabel="width")
         axes.grid(alpha=0.25)
-    panels[0].set_ylabel("GB/s")
+    panels[0].set(ylabel="GB/s", ylim=(0, None))  # after both are drawn, since this fixes the top too
     handles, labels = panels[1].get_legend_handles_labels()
     figure.legend(handles[::-1], labels[::-1], loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)
@@ -87,8 +85,9 @@ def draw_blocks(results: dict[str, Any], path: Path) -> None:
 def main() -> None:
     for page in DOCS.glob("*.md"):
         page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
-    draw_chart(json.loads(RESULTS.read_text("utf-8")), DOCS / "bandwidth.png")
-    draw_blocks(json.loads(SECOND.read_text("utf-8")), DOCS / "blocks.png")
+    results = json.loads(RESULTS.read_text("utf-8"))
+    draw_chart(results, DOCS / "bandwidth.png")
+    draw_blocks(results, DOCS / "blocks.png")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The missed bars that the project has accepted, and the limit that holds each one, so that a regression still fails.
 
-A limit is a little worse than the published figure or, for host time, than the range seen on different hosts.
+A limit is a little worse than the figure that was accepted or, for host time, than the range then seen across hosts.
 docs/benchmark.md gives the reasons. Publishing a miss does not accept it: one that is not here fails the check.
 """
 
