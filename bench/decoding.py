@@ -12,8 +12,7 @@ import cupy_rmsnorm.torch as ours
 
 from .hub_models import built, generate, token_ids
 from .section import Bar, Rows, Section, Table
-from .side_by_side import wait_for_turn
-from .timing import besides_compiling, elapsed_turns, median_milliseconds, median_ratio
+from .timing import besides_compiling, elapsed_turns, median_milliseconds, median_ratio, wait_for_turn
 from .variants import FUSED, PATCH, STOCK
 
 REPLAYED, TOKENS = "cuda_graphs=True", 48

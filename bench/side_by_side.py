@@ -9,18 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-import torch
-
 _T = TypeVar("_T")
 _parent: Connection | None = None  # in a worker, until its row's turn has come
 
 
-def wait_for_turn() -> None:
+def wait_for_turn(make_room: Callable[[], None] = lambda: None) -> None:
     """Called before any timing. In a worker, a row's first call returns once no other row is at work."""
     global _parent
     parent, _parent = _parent, None
     if parent is not None:
-        torch.cuda.empty_cache()  # the rows before this one may need the memory
+        make_room()
         parent.send("built")
         parent.recv()
 

@@ -17,13 +17,18 @@ import torch
 
 from cupy_rmsnorm._runtime import devices, gpu
 
-from .side_by_side import wait_for_turn
+from . import side_by_side
 
 ROTATED_BYTES, MOST_SETS = 256 << 20, 32
 # Enough calls in a graph that the gap between its replays does not count.
 LEAST_CALLS = 12
 TURNS = 100
 _GEMM_OR_ATTENTION = re.compile(r"(?i)gemm|gemv|nvjet|cutlass|xmma|cublas|splitk|flash|fmha|sdpa|cudnn")
+
+
+def wait_for_turn() -> None:
+    """The rows that are timed before this one may need the memory that it has cached."""
+    side_by_side.wait_for_turn(make_room=torch.cuda.empty_cache)
 
 
 def set_count(input_bytes: int) -> int:
