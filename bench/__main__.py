@@ -73,7 +73,9 @@ def _results(setting: dict[str, Any], rows: Mapping[Job, Row | None]) -> dict[st
     """The rows stand in the sections' own order, whichever was measured first."""
     results: dict[str, Any] = {"environment": setting, "sections": {}}
     every_job = (Job(name, row_name) for name, section in SECTIONS.items() for row_name in section.jobs)
-    for job in (job for job in every_job if job in rows):
+    for job in every_job:
+        if job not in rows:
+            continue
         if rows[job] is None:
             results.setdefault("failed", []).append(str(job))
         else:

@@ -100,7 +100,7 @@ def checked_variants(block: Block) -> tuple[dict[str, Variant], dict[str, float]
         # Decoding is timed in a CUDA graph, which is what "always" is for. It changes nothing at the other sizes.
         variants[name] = variant(name, stock, lambda model: [_block_of(model)], "always" if name == FUSED else True)
         found, seconds[name] = besides_compiling(functools.partial(_step, variants[name], block.arguments, TRAINING))
-        check_results(name, found, wanted, apart=2, most_error=0.03)
+        check_results(name, found, wanted, leading=2, most_error=0.03)
     return variants, seconds
 
 

@@ -146,7 +146,7 @@ def checked_steps(make: Callable[[], Workload], most_error: float = 0.03) -> dic
     steps = {name: functools.partial(_step, workload, model) for name, model in models.items()}
     wanted = steps[STOCK]()
     for name in (FUSED, COMPILED):
-        check_results(name, steps[name](), wanted, apart=1, most_error=most_error)
+        check_results(name, steps[name](), wanted, leading=1, most_error=most_error)
     return {**steps}
 
 

@@ -36,7 +36,7 @@ def _stream() -> torch.cuda.Stream:
 
 
 def _make_room() -> None:
-    """For the next row, which may be another process's."""
+    """Frees a finished row's GPU memory for the next row, which may be another process's."""
     if torch.cuda.memory_allocated() > _WORTH_COLLECTING:
         gc.collect()
     timing.free_cached_memory()

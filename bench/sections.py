@@ -30,8 +30,8 @@ SECTIONS = {
     "model": model.SECTION,
     "calls": calls.SECTION,
     "decoding": decoding.SECTION,
-    # From here on they use torch's profiler, which can leave a process's launches slower for good.
-    # So the sections that wait for the host come before these.
+    # Most sections below use torch's profiler, which can slow every later launch in the same process.
+    # That would disturb "calls" and "decoding", whose times are mostly the host's, so those come first.
     "mlp": mlp.SECTION,
     "fused_models": fused_models.SECTION,
     "blocks": blocks.SECTION,

@@ -27,7 +27,7 @@ _GEMM_OR_ATTENTION = re.compile(r"(?i)gemm|gemv|nvjet|cutlass|xmma|cublas|splitk
 
 
 def wait_for_turn() -> None:
-    """The rows that are timed before this one may need the memory that it has cached."""
+    """A row that has to wait first frees its cached GPU memory, since the rows that are timed before it may need it."""
     side_by_side.wait_for_turn(make_room=torch.cuda.empty_cache)
 
 

@@ -42,9 +42,14 @@ def variant(
     return Variant(model)
 
 
-def check_results(name: str, found: Sequence[Tensor], wanted: Sequence[Tensor], apart: int, most_error: float) -> None:
-    """Against stock's. The first `apart` results are judged together, and so are the rest, which are gradients."""
-    for part in (slice(apart), slice(apart, None)):
+def check_results(
+    name: str, found: Sequence[Tensor], wanted: Sequence[Tensor], leading: int, most_error: float
+) -> None:
+    """Compares a variant's results with stock's, by the norm of the difference.
+
+    The first `leading` results are judged as one group, and any gradients after them as another.
+    """
+    for part in (slice(leading), slice(leading, None)):
         if wanted[part]:
             a, b = (torch.cat([each.flatten().float() for each in results[part]]) for results in (found, wanted))
             assert (a - b).norm() < most_error * b.norm(), f"{name} computes something else"

@@ -77,7 +77,7 @@ def test_real_activations_through_torch(device):
     hold_to_the_model(compute)
 
 
-MODELS = pytest.mark.parametrize(
+for_each_model = pytest.mark.parametrize(
     ("name", "prompt", "count"), [(SMOL, PROMPT, 61), (T5, f"translate English to German: {PROMPT}", 32)]
 )
 
@@ -106,7 +106,7 @@ def patch_and_compare_choices(model, given, **options):
     return report
 
 
-@MODELS
+@for_each_model
 def test_greedy_generation_gives_the_same_tokens(device, name, prompt, count):
     model, tokenizer = load(name, torch.float32)
     tokens = tokenizer(prompt, return_tensors="pt").to(device)
@@ -115,7 +115,7 @@ def test_greedy_generation_gives_the_same_tokens(device, name, prompt, count):
     assert model.generate(**tokens, max_new_tokens=24, do_sample=False).tolist() == wanted.tolist()
 
 
-@MODELS
+@for_each_model
 def test_bfloat16_keeps_every_clear_choice(device, name, prompt, count):
     model, tokenizer = load(name, torch.bfloat16)
     given = {**tokenizer(prompt, return_tensors="pt").to(device), "do_sample": False, "max_new_tokens": 24}
