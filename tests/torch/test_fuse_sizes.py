@@ -89,6 +89,39 @@ def test_the_report_counts_calls_and_says_what_to_do(kernel_device):
     assert "not fused" not in text
 
 
+class Stage(nn.Module):
+    """It has its own `__getattr__`, as diffusers' models do. Dynamo then reaches its children by `__dict__`."""
+
+    def __init__(self):
+        super().__init__()
+        self.before_module, self.before_function = nn.LayerNorm(32), nn.LayerNorm(32)
+        self.to_out = nn.Sequential(nn.Linear(32, 32))
+
+    def __getattr__(self, name):
+        return super().__getattr__(name)
+
+    def forward(self, x):
+        return torch.tanh(self.before_function(self.to_out(self.before_module(x))))
+
+
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stage = Stage()
+
+    def forward(self, x):
+        return self.stage(x)
+
+
+def test_the_report_names_modules_as_the_model_does(kernel_device):
+    model = nn.Sequential(*(Outer() for _ in range(2))).to(kernel_device)
+    report = ours.patch(model, fuse="always")
+    model(torch.randn(3, 32, device=kernel_device))
+    notes = {entry.name: entry.note for entry in report.unfused}
+    assert "goes straight to to_out.0," in notes["Outer.stage.before_module"]
+    assert "goes straight to tanh," in notes["Outer.stage.before_function"]
+
+
 def test_a_wrapper_whose_norm_was_taken_is_not_left(kernel_device):
     from diffusers.models.normalization import AdaLayerNormZero
 

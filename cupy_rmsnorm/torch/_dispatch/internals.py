@@ -329,7 +329,8 @@ def module_of(node: torch.fx.Node) -> tuple[str, object]:
 def dotted_path(source: str) -> str:
     """From Dynamo's source code for an object, such as L['module']._modules['mlp'].weight, without its start."""
     words = re.findall(r"\w+", re.sub(r"[LG]\['\w+'\](\[\d+\])*", "", source.partition(".__class__")[0]))
-    return ".".join(word for word in words if word not in ("_modules", "_parameters", "_buffers", "getattr"))
+    lookups = ("_modules", "_parameters", "_buffers", "__dict__", "getattr")
+    return ".".join(word for word in words if word not in lookups)
 
 
 def describe_as(node: torch.fx.Node, other: torch.fx.Node) -> None:

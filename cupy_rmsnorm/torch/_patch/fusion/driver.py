@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from torch.fx import Graph, Node
 
 from ..agreement import isolated
-from ..report import Finding
+from ..report import Finding, Place
 from . import checks
 from .memory import Memory, inputs_memory, joint_memory, memory_of, outputs_memory, share_memory
 from .operations import NodeKind, hides_shapes, kind_of, name_of
@@ -166,9 +166,16 @@ def _is_norm(site: Site) -> bool:
 def _conclusion(site: Site) -> Finding:
     if site.call.folded:
         return site.call.finding()
-    return Finding(site.call.place, _nothing_to_fuse(list(site.y.users)), is_fused=False, is_alone=True)
+    names = [_name_of_reader(each, site.call.place) for each in site.y.users]
+    why = f"its output goes straight to {' and '.join(dict.fromkeys(names))}, so there is nothing to fuse"
+    return Finding(site.call.place, why, is_fused=False, is_alone=True)
 
 
-def _nothing_to_fuse(readers: Sequence[Node]) -> str:
-    names = [place_of(each).path.rpartition(".")[2] or name_of(each) or "the caller" for each in readers]
-    return f"its output goes straight to {' and '.join(dict.fromkeys(names))}, so there is nothing to fuse"
+def _name_of_reader(reader: Node, norm: Place) -> str:
+    """Its module's name, such as `q_proj` or `to_out.0`. In a module that holds the norm, its function's name."""
+    path = place_of(reader).path
+    if not path or f"{norm.path}.".startswith(f"{path}."):
+        return name_of(reader) or "the caller"
+    names = path.split(".")
+    last_word = max((position for position, name in enumerate(names) if not name.isdigit()), default=0)
+    return ".".join(names[last_word:])
