@@ -94,6 +94,10 @@ def _sampling(item):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     gc.freeze()  # else every collection walks all that torch, JAX and transformers have imported
+    # Tracing makes many small objects, and is a tenth faster if they are collected less often.
+    # On a GPU that would keep dropped models in memory that the workers share.
+    if not has_gpu():
+        gc.set_threshold(100_000)
     seen = collections.Counter()
     for item in items:
         group, step = _sampling(item)

@@ -120,8 +120,10 @@ def test_an_impostor_is_left_alone(name):
 
 
 def test_a_garbage_collection_is_not_held_against_a_forward():
+    enough_to_start_one = 2 * gc.get_threshold()[0]
+
     def forward(self, x):
-        [[] for _ in range(5000)]
+        [[] for _ in range(enough_to_start_one)]
         return plain(self, x)
 
     gc.callbacks.append(callback := logging.getLogger("quiet").debug)
