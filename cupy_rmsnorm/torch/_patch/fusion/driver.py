@@ -172,10 +172,21 @@ def _conclusion(site: Site) -> Finding:
 
 
 def _name_of_reader(reader: Node, norm: Place) -> str:
-    """Its module's name, such as `q_proj` or `to_out.0`. In a module that holds the norm, its function's name."""
+    """What the report calls a node that reads a norm's output.
+
+    It is named after its module, such as `q_proj`. If that module also holds the norm, its name would say nothing
+    about the reader, so the reader's function is named instead, such as `tanh`.
+    """
     path = place_of(reader).path
-    if not path or f"{norm.path}.".startswith(f"{path}."):
+    holds_the_norm = path in ("", norm.path) or norm.path.startswith(f"{path}.")
+    if holds_the_norm:
         return name_of(reader) or "the caller"
-    names = path.split(".")
-    last_word = max((position for position, name in enumerate(names) if not name.isdigit()), default=0)
-    return ".".join(names[last_word:])
+    return _short_name(path)
+
+
+def _short_name(path: str) -> str:
+    """The last part of a module's path. An index keeps its container's name: `attn.to_out.0` gives `to_out.0`."""
+    parent, _, name = path.rpartition(".")
+    if parent and name.isdigit():
+        return f"{_short_name(parent)}.{name}"
+    return name
