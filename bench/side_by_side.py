@@ -4,6 +4,7 @@ Most of a row's time goes into building and compiling its models, which needs a 
 """
 
 import contextlib
+import faulthandler
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -11,6 +12,8 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _parent: Connection | None = None  # in a worker, until its row's turn has come
+# A row that hangs while it is built would hold up every other. After this long, its process prints its stacks and ends.
+_MOST_SECONDS_TO_BUILD = 600
 
 
 def wait_for_turn(make_room: Callable[[], None] = lambda: None) -> None:
@@ -19,14 +22,16 @@ def wait_for_turn(make_room: Callable[[], None] = lambda: None) -> None:
     parent, _parent = _parent, None
     if parent is not None:
         make_room()
+        faulthandler.cancel_dump_traceback_later()
         parent.send("built")
         parent.recv()
 
 
-def _work(parent: Connection) -> None:
+def _work(parent: Connection, seconds_to_build: float) -> None:
     global _parent
     while (job := parent.recv()) is not None:
         _parent = parent
+        faulthandler.dump_traceback_later(seconds_to_build, exit=True)
         result = job()
         wait_for_turn()  # for a job that has timed nothing
         parent.send(result)
@@ -36,7 +41,7 @@ class _Worker:
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, its_end = context.Pipe()
-        self.process = context.Process(target=_work, args=(its_end,))
+        self.process = context.Process(target=_work, args=(its_end, _MOST_SECONDS_TO_BUILD))
         self.process.start()
         its_end.close()  # so that the process's death ends a wait for it
 

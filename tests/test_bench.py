@@ -73,6 +73,15 @@ def test_rows_side_by_side_are_timed_alone_and_a_failure_loses_one_row(tmp_path)
     assert lines[2:] == ["quick starts", "quick ends", "slow starts", "slow ends"]
 
 
+def test_a_row_that_hangs_while_it_is_built_fails_alone_and_says_where(tmp_path, monkeypatch, capfd):
+    """The others are still waiting for their turns when their own limits pass, and must not end with it."""
+    monkeypatch.setattr(side_by_side, "_MOST_SECONDS_TO_BUILD", 2)
+    log = tmp_path / "log"
+    work = [logged_job(log, "hung", building=60), *3 * [logged_job(log, "quick", building=0)]]
+    assert list(side_by_side.results_of(work, at_once=4)) == [None, "quick", "quick", "quick"]
+    assert "in _logged" in capfd.readouterr().err
+
+
 def test_a_process_serves_the_next_batch_unless_it_has_failed(tmp_path):
     log = tmp_path / "log"
     work = [os.getpid, failing_job(is_built=True), os.getpid, os.getpid]
