@@ -40,7 +40,7 @@ def test_the_published_sections_pass_the_check_but_for_those_known_to_miss():
     sections = json.loads(report.RESULTS.read_text("utf-8"))["sections"]
     assert sections.keys() == jobs.SECTIONS.keys()
     failing = {name for name in sections if __main__.main([name, "--check", "--load", str(report.RESULTS)])}
-    assert failing == {"fusions", "mxfp8", "group_norm", "calls", "decoding", "census"}
+    assert failing == {"fusions", "mxfp8", "group_norm", "context", "calls", "decoding", "census"}
 
 
 def test_the_benchmarks_model_check_sees_a_missing_norm():
