@@ -68,12 +68,12 @@ CHECKPOINTS = {
 
 
 class Twins(RuleBasedStateMachine):
-    def __init__(self, device, options):
+    def __init__(self, device):
         super().__init__()
         torch.manual_seed(0)
         stock = uneven(nn.ModuleList(map(Layer, range(2))), device, F32)
         self.models, self.device, self.dtype = (copy.deepcopy(stock), stock), device, F32
-        self.report = ours.patch(self.models[0], **options)
+        self.report = ours.patch(self.models[0], fuse="always")
         self.autocasts, self.hooks, self.pending, self.caches, self.steps = False, [], [], None, 0
 
     def outputs(self, batch, length, call=nn.Module.__call__, pivot=1.0, caches=(None, None)):
@@ -202,12 +202,7 @@ class Twins(RuleBasedStateMachine):
         assert "its graph raised" not in str(self.report)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"fuse": "always", "cuda_graphs": True}, pytest.param({"fuse": "always"}, marks=pytest.mark.thorough)],
-    ids=str,
-)
-def test_a_fused_model_and_its_twin(replay_device, options):
+def test_a_fused_model_and_its_twin(kernel_device):
     machines = []
     examples = int(os.environ.get("CUPY_RMSNORM_TEST_EXAMPLES", 3))
     settings = hypothesis.settings(
@@ -219,5 +214,5 @@ def test_a_fused_model_and_its_twin(replay_device, options):
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    run_state_machine_as_test(lambda: machines.append(Twins(replay_device, options)) or machines[-1], settings=settings)
+    run_state_machine_as_test(lambda: machines.append(Twins(kernel_device)) or machines[-1], settings=settings)
     assert any(machine.report.share_fused for machine in machines)

@@ -128,13 +128,3 @@ def test_fusing_keeps_every_clear_choice(kernel_device, use_cache):
     given = {**tokenizer(PROMPT, return_tensors="pt").to(kernel_device), "use_cache": use_cache, "do_sample": False}
     report = patch_and_compare_choices(model.to(kernel_device), given | {"max_new_tokens": 12}, fuse="always")
     assert len(report.fused) == 3 and report.share_fused == 1
-
-
-def test_replaying_keeps_the_tokens_of_plain_patch(replay_device):
-    model, tokenizer = load(SMOL, torch.bfloat16)
-    given = {**tokenizer(PROMPT, return_tensors="pt").to(replay_device), "do_sample": False, "max_new_tokens": 24}
-    ours.patch(model.to(replay_device))
-    wanted = model.generate(**given)
-    report = ours.patch(model, cuda_graphs=True)
-    assert model.generate(**given).tolist() == wanted.tolist()
-    assert sum(record.replayed for record in report.ledger.records.values()) >= 20 * len(model.model.layers)

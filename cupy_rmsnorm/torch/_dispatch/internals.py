@@ -301,16 +301,6 @@ def size_expression(size: torch.SymInt) -> Any:
     return size.node.expr
 
 
-def symbols_of(example: object) -> set[object]:
-    """Those in a symbolic number, in a tensor's sizes and strides, or in a tuple of either."""
-    if isinstance(example, Tensor):
-        return symbols_of((*example.shape, *(example.stride() if example.layout == torch.strided else ())))
-    if isinstance(example, (tuple, list)):
-        return set().union(*map(symbols_of, example))
-    is_symbolic = isinstance(example, (torch.SymInt, torch.SymFloat, torch.SymBool))
-    return set(example.node.expr.free_symbols) if is_symbolic else set()  # type: ignore[attr-defined]
-
-
 def example_of(node: torch.fx.Node) -> Any:
     """Dynamo's stand-in for what the node gives: a fake tensor, a symbolic number, a tuple of those, or None."""
     return node.meta.get("example_value")
@@ -616,19 +606,15 @@ class Guards:
         return str(tests[-1]) if tests else ""
 
 
-class TracedCode:
-    """What Dynamo would run for a function: it gathers the graph's inputs, calls it, and repeats side effects."""
-
-    def __init__(self, function: types.FunctionType) -> None:
-        (entry,) = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
-        self._code, self._globals = entry.code, dict(function.__globals__)
-        # Dynamo's helper that reads a size hides itself from Dynamo anew on every call, which takes microseconds.
-        for name in [name for name, each in self._globals.items() if each is torch._dynamo.utils]:
-            self._globals[name] = types.SimpleNamespace(**vars(torch._dynamo.utils) | {"call_size": Tensor.size})
-        (self._graph_name,) = (name for name in self._code.co_names if name.startswith("__compiled_fn"))
-
-    def calling(self, run_graph: Callable[..., Any]) -> Callable[..., Any]:
-        return types.FunctionType(self._code, self._globals | {self._graph_name: run_graph})
+def traced_code(function: types.FunctionType, run_graph: Callable[..., Any]) -> Callable[..., Any]:
+    """What Dynamo would run for a function: it gathers the inputs, calls `run_graph`, and repeats side effects."""
+    (entry,) = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+    names = dict(function.__globals__)
+    # Dynamo's helper that reads a size hides itself from Dynamo anew on every call, which takes microseconds.
+    for name in [name for name, each in names.items() if each is torch._dynamo.utils]:
+        names[name] = types.SimpleNamespace(**vars(torch._dynamo.utils) | {"call_size": Tensor.size})
+    (graph_name,) = (name for name in entry.code.co_names if name.startswith("__compiled_fn"))
+    return types.FunctionType(entry.code, names | {graph_name: run_graph})
 
 
 def inductor() -> tuple[Any, Any]:

@@ -6,7 +6,7 @@ Pickles of fused models name `Fusion` and `_blank` by this file's path.
 import functools
 import itertools
 import types
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from torch.nn import Module
 from .._dispatch.internals import REPLICATE
 from .capture.block import Block
 from .capture.graphs import Build
-from .capture.replay import Lane
 from .classes import BLOCK, FUSION, ModuleClass, ask_for_fusion, forward_like, is_block_forward, keepers_of_forward
 from .finding import blocks_of, children_with_norms, is_wrapper
 from .fusion import inductor
@@ -30,7 +29,6 @@ class Fusion:
 
     def __init__(self, is_always: bool = False, replays: bool = False) -> None:
         self.is_always, self.replays = is_always, replays
-        self.lanes: dict[Hashable, Lane] = {}
         self.ledger, self.key = Ledger(), str(next(_numbers))
         self.builds: dict[object, Build] = {}
         inductor.ledgers[self.key] = self.ledger

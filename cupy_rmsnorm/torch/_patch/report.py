@@ -36,10 +36,6 @@ class Record:
     blocks: int = 0
     fused: int = 0
     unfused: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # by reason
-    # With cuda_graphs=True:
-    replayed: int = 0
-    replays: dict[str, None] = dataclasses.field(default_factory=dict)  # what each kind of recording holds
-    not_replayed: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # by reason
 
     @property
     def calls(self) -> int:
@@ -159,10 +155,6 @@ def _about_blocks(ledger: Ledger) -> Iterator[str]:
             yield from _entries("not fused", unfused, class_name)
             for reason, count in record.unfused.most_common():
                 yield f"    {_calls(count)} ran unfused: {reason}."
-            if record.replayed:
-                yield f"    {_calls(record.replayed)} replayed: {'; or '.join(record.replays)}."
-            for reason, count in record.not_replayed.most_common():
-                yield f"    {_calls(count)} not replayed: {reason}."
     shown = {class_name for class_name, record in ledger.records.items() if record.calls}
     for verb, entries in (("fused", fused), ("not fused", unfused)):
         for entry in entries:

@@ -11,8 +11,6 @@ WORTH_TRACING = (4 * _MIB, 1 * _MIB)
 BOUND_BY_THE_DEVICE = 16 * _MIB
 # A graph that saves this many launches, as one with a rotation or a modulation does, takes less of the host's time too.
 MANY_LAUNCHES = 7
-# With cuda_graphs=True. A recording keeps a few tensors of this size for each block.
-MOST_REPLAYED = 1 * _MIB
 # From here on torch's kernel, which gives each group one block, takes the device longer than our call takes the host.
 _SLOW_IN_TORCHS_GROUP_NORM = 4 * _MIB
 _BYTES_OF_A_TOKEN = 2048  # a hidden state of 1024 in 16 bits

@@ -1,10 +1,9 @@
-"""One block of a fused model, and the route of each of its calls: a graph, a replay of it, or its own forward."""
+"""One block of a fused model, and the route of each of its calls: a graph, or its own forward."""
 
-import collections
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from ..._dispatch.kernels import has_kernels
 from .. import sizes
 from ..classes import is_block_forward
 from ..patched import Patched, refresh
-from . import arguments, caches, replay
+from . import arguments, caches
 from .graphs import Arguments, BlockGraph, Build, Shelf
 from .inventory import Inventory
 from .refusal import Refusal
@@ -35,7 +34,6 @@ class _Route(NamedTuple):
     shelf: Shelf
     view: caches.CacheView | None
     first: Tensor  # the first tensor among the arguments
-    is_replayed: bool
 
 
 class Block:
@@ -50,10 +48,6 @@ class Block:
         self._has_opened = False
         # Without a gradient and with one, the least bytes of a first argument for which a graph pays.
         self._least_bytes = [0, 0] if fusion.is_always else list(sizes.WORTH_TRACING)
-        self._recent_shapes: collections.deque[torch.Size] = collections.deque(maxlen=replay.RECENT_CALLS)
-        self._repeated_shapes: collections.deque[torch.Size] = collections.deque(maxlen=replay.MOST_RECORDINGS)
-        self._replays: replay.Replays | None = None
-        self._replaying: dict[BlockGraph, Callable[..., Any]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return Block, (self.fusion, self.class_name, self.name, self.is_part)
@@ -63,7 +57,7 @@ class Block:
         if is_recorded and (checkpoint := checkpoints.current()):
             return self._call_in_checkpoint({"module": module, "args": args, "kwargs": kwargs}, checkpoint)
         # A small call of a small block has only a few microseconds to spare, so it is told before anything else.
-        has_size = args and type(args[0]) is Tensor and not (self.fusion.replays or args[0].is_nested)
+        has_size = args and type(args[0]) is Tensor and not args[0].is_nested
         if has_size and args[0].nbytes < self._least_bytes[is_recorded] and args[0].is_floating_point():
             self.record.unfused[_TOO_SMALL] += 1
             return type(module).forward(module, *args, **kwargs)
@@ -79,9 +73,8 @@ class Block:
         route = self._route_of(given)
         with route.view or _NO_VIEW:
             graph = self._graph_for(given, route)
-            run = self._replay_of(graph, route.first.device) if route.is_replayed else graph.run
             try:
-                result = run(*given.values())
+                result = graph.run(*given.values())
             except Exception as error:
                 if not graph.can_run_again:
                     raise
@@ -128,12 +121,8 @@ class Block:
             raise Refusal("a tracer, a function transform or a torch mode was active", tries_parts=False)
         values = (*args, *kwargs.values())
         first = _first_tensor(values)
-        size = sizes.bytes_of(first)
-        is_replayed = self.fusion.replays and self._suits_replay(module, first, size)
-        if size < self._least_bytes[is_grad_enabled()]:
-            if not is_replayed:
-                raise Refusal(_TOO_SMALL, tries_parts=False)
-            self._check_repeats(first.shape)
+        if sizes.bytes_of(first) < self._least_bytes[is_grad_enabled()]:
+            raise Refusal(_TOO_SMALL, tries_parts=False)
         inventory, build = self._inventory_of(module)
         if internals.has_global_hooks():
             raise Refusal("a hook is registered for every module. Remove it to fuse", tries_parts=False)
@@ -144,28 +133,7 @@ class Block:
         position = _position_of_cache(types)
         view = None if position is None else caches.CacheView(values[position], inventory.layer_index)
         ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
-        return _Route(build.shelves[_modes(module), types, ones, view and view.outline], view, first, is_replayed)
-
-    def _suits_replay(self, module: Module, first: Tensor, size: int) -> bool:
-        replay.note_thread()
-        if size > sizes.MOST_REPLAYED or not replay.can_replay(first.device):
-            reason = "the call was large, so the host keeps up with the device"
-        elif is_grad_enabled() and (first.requires_grad or any(each.requires_grad for each in module.parameters())):
-            reason = replay.NEEDS_GRADIENT
-        else:
-            return True
-        self.record.not_replayed[reason] += 1
-        return False
-
-    def _check_repeats(self, shape: torch.Size) -> None:
-        """A small call is worth a trace only for the sake of replays, and a prompt's length seldom comes again."""
-        is_recent = shape in self._recent_shapes
-        self._recent_shapes.append(shape)
-        if shape in self._repeated_shapes:
-            return
-        if not is_recent:
-            raise Refusal("its shape was new. A small call is replayed once its shape comes again", tries_parts=False)
-        self._repeated_shapes.append(shape)
+        return _Route(build.shelves[_modes(module), types, ones, view and view.outline], view, first)
 
     def _inventory_of(self, module: Module) -> tuple[Inventory, Build]:
         if self._inventory is None or self._build is None or not (self._inventory.holds() and self._build.code.holds()):
@@ -179,8 +147,6 @@ class Block:
         graph = route.shelf.find(given) or self._new_graph(given, route)
         if graph.objection:
             raise Refusal(graph.objection, tries_parts=False)
-        if route.is_replayed and not graph.replayable.objection:
-            return graph
         if not graph.fuses:
             raise Refusal("nothing in it can be fused", tries_parts=False)
         if graph.least_bytes > self._least_bytes[is_grad_enabled()] and not self.fusion.is_always:
@@ -190,12 +156,12 @@ class Block:
         return graph
 
     def _new_graph(self, given: Arguments, route: _Route) -> BlockGraph:
-        shelf, view, first, _ = route
+        shelf, view, first = route
         if shelf.refusal:
             raise Refusal(shelf.refusal.reason, shelf.refusal.tries_parts)
         values = [each for each in (*given["args"], *given["kwargs"].values()) if not view or each is not view.cache]
         tensors = [first, *arguments.tensors_in(values)]
-        if replay.is_capturing(first.device):  # a probe waits for the device
+        if first.is_cuda and torch.cuda.is_current_stream_capturing():  # a probe waits for the device
             raise Refusal("a CUDA graph was being captured; run the model once before capturing", tries_parts=False)
         inventory, build = self._inventory_of(given["module"])
         for each in inventory.modules:
@@ -207,14 +173,6 @@ class Block:
             raise _NoMoreGraphs(shelf, refusal) from None
         self.fusion.ledger.add_findings(self.class_name, graph.findings)
         return graph
-
-    def _replay_of(self, graph: BlockGraph, device: torch.device) -> Callable[..., Any]:
-        """The graph's function, with this block's recordings in place of the graph."""
-        if self._replays is None or self._replays.device != device:
-            self._replays, self._replaying = replay.Replays(device, self.fusion.lanes, self.record), {}
-        if graph not in self._replaying:
-            self._replaying[graph] = graph.code.calling(functools.partial(self._replays.run, graph.replayable))
-        return self._replaying[graph]
 
 
 def _first_tensor(values: tuple[object, ...]) -> Tensor:

@@ -8,17 +8,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
 
 from ..._dispatch import internals
-from ..._dispatch.internals import example_of
 from .. import sizes
 from . import modes, tracing
 from .arguments import varying_axes
 from .inventory import CodeWatch
-from .pieces import Inputs
 from .refusal import Refusal
-from .replay import Replayable
 
 _MOST_GRAPHS_OF_A_BUILD, _MOST_GRAPHS_OF_A_SHELF = 32, 8
 # When this many graphs differ in one number, the block needs one for every value that the number takes.
@@ -34,11 +30,9 @@ Arguments = dict[str, Any]  # `module`, `args` and `kwargs`, as the guards take 
 class BlockGraph:
     """One trace, ready to run. `run(module, args, kwargs)` gives what the block's forward would."""
 
-    def __init__(self, function: types.FunctionType, trace: tracing.Trace, inputs: Inputs, first_bytes: int) -> None:
-        self.guards, self.code = internals.Guards(function), internals.TracedCode(function)
-        forward = modes.leaving_modes(trace.module.graph, trace.module.forward)
-        self.run = self.code.calling(forward)
-        self.replayable = Replayable(trace.module, inputs, forward)
+    def __init__(self, function: types.FunctionType, trace: tracing.Trace, first_bytes: int) -> None:
+        self.guards = internals.Guards(function)
+        self.run = internals.traced_code(function, modes.leaving_modes(trace.module.graph, trace.module.forward))
         self.findings = trace.findings
         self.least_bytes = sizes.least_bytes_of_a_graph(trace.launches_saved, trace.largest_fused / max(first_bytes, 1))
         self.can_run_again = trace.can_run_again
@@ -107,19 +101,6 @@ class Build:
         function = tracing.new_function(self._name, type(module).forward)
         symbolic_axes = [(tensor, varying_axes(tensor, lengths)) for tensor in dict.fromkeys([*given, *cached])]
         trace = tracing.trace(function, (module, arguments["args"], arguments["kwargs"]), symbolic_axes)
-
-        weights = [
-            node
-            for node in _placeholders_for([*module.parameters(), *module.buffers()], trace)
-            if not internals.symbols_of(example_of(node))
-        ]
-        first = next(iter(_placeholders_for(given[:1], trace)), None)
-        graph = BlockGraph(
-            function, trace, Inputs(first, weights, _placeholders_for(cached, trace)), sizes.bytes_of(given[0])
-        )
+        graph = BlockGraph(function, trace, sizes.bytes_of(given[0]))
         shelf.graphs = [*shelf.graphs, graph]
         return graph
-
-
-def _placeholders_for(tensors: Sequence[Tensor], trace: tracing.Trace) -> list[Node]:
-    return [node for node, real in trace.inputs.items() if any(real is each for each in tensors)]

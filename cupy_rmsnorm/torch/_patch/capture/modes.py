@@ -36,13 +36,13 @@ def track(graph: Graph) -> None:
             node.target = _exit_autocast
 
 
-def is_switch(node: Node) -> bool:
+def _is_switch(node: Node) -> bool:
     return kind_of(node) is NodeKind.MODE or node.target in (_enter_autocast, _exit_autocast)
 
 
 def leaving_modes(graph: Graph, forward: Callable[..., Any]) -> Callable[..., Any]:
     """A function that runs the graph, made to leave every mode that it has entered, also when it raises."""
-    return functools.partial(_run_and_leave, forward) if any(map(is_switch, graph.nodes)) else forward
+    return functools.partial(_run_and_leave, forward) if any(map(_is_switch, graph.nodes)) else forward
 
 
 def _enter_autocast(*settings: Any) -> None:

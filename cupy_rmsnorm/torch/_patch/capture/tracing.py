@@ -56,7 +56,6 @@ class Trace:
     """A block's graph after the fusion pass."""
 
     module: GraphModule
-    inputs: dict[Node, object]  # what each placeholder was in the call that was traced
     findings: list[Finding]
     launches_saved: int  # over plain `patch`
     largest_fused: int  # the bytes of the largest result of one of our calls, in the call that was traced
@@ -86,7 +85,7 @@ class _Tracer:
         self.objection = self.objection or objection
         raise RuntimeError(objection)
 
-    def backend(self, module: GraphModule, real_inputs: Sequence[object]) -> Callable[..., NoReturn]:
+    def backend(self, module: GraphModule, _: Sequence[object]) -> Callable[..., NoReturn]:
         graph = module.graph
         inductor.take_marks(graph)
         if internals.trace_drew_python_random_numbers():
@@ -103,9 +102,8 @@ class _Tracer:
         findings = fuse(graph, runs_eagerly=True)
         saved = launches - sum(map(launches_kernel, graph.nodes))
         modes.track(graph)
-        inputs = dict(zip(graph.find_nodes(op="placeholder"), real_inputs, strict=True))
         # Dynamo's own module would put off writing its code.
-        self.trace = Trace(GraphModule(module, graph), inputs, findings, saved, _largest_fused(graph), can_run_again)
+        self.trace = Trace(GraphModule(module, graph), findings, saved, _largest_fused(graph), can_run_again)
         return _stop
 
 
