@@ -19,7 +19,7 @@ from cupy_rmsnorm._runtime import driver
 from .jobs import Job, rows_of
 from .race import Row
 from .sections import SECTIONS
-from .weak_spots import bars_of
+from .weak_spots import bars_of, environment_of
 
 
 def environment() -> dict[str, Any]:
@@ -111,7 +111,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     shown = {name: rows for name, rows in results["sections"].items() if name in names}
     for name, rows in shown.items():
-        print(f"\n{name}, on an {results['environment']['gpu']}\n\n{SECTIONS[name].markdown(rows)}")
+        print(f"\n{name}, on an {environment_of(results, name)['gpu']}\n\n{SECTIONS[name].markdown(rows)}")
     bars = bars_of(results | {"sections": shown})
     missed = [bar for bar in bars if not bar.is_met]
     print(f"\n{len(bars) - len(missed)} of {len(bars)} bars are met.")

@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -48,11 +48,12 @@ def families() -> dict[str, str]:
     return dict(importlib.import_module("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
-def _small_model(family: str) -> Any:
+def small_model(family: str, more_sizes: Mapping[str, int] | None = None) -> Any:
     transformers = importlib.import_module("transformers")
     default = transformers.AutoConfig.for_model(family)
     known = {*default.to_dict(), *default.attribute_map}
-    sizes: dict[str, float] = {name: size for names, size in _SMALL.items() for name in names.split() if name in known}
+    wanted = {**_SMALL, **(more_sizes or {})}
+    sizes: dict[str, float] = {name: size for names, size in wanted.items() for name in names.split() if name in known}
     if "qk_rope_head_dim" in sizes:
         sizes.pop("head_dim", None)
     # In another dtype, dropout may draw another mask.
@@ -92,13 +93,17 @@ def gpu_kernels(call: Callable[[], object]) -> int:
     return sum(each.device_type.name == "CUDA" for each in profile.events() or ())
 
 
-def examine(family: str, device: str = "cuda", kernels: Callable[[Any], int] = gpu_kernels) -> dict[str, Any]:
-    """In bfloat16. A result is right if it is about as near to float32's as stock's is."""
+def keep_quiet() -> None:
     warnings.simplefilter("ignore")
     importlib.import_module("transformers").logging.set_verbosity_error()
+
+
+def examine(family: str, device: str = "cuda", kernels: Callable[[Any], int] = gpu_kernels) -> dict[str, Any]:
+    """In bfloat16. A result is right if it is about as near to float32's as stock's is."""
+    keep_quiet()
     tokens, calls = torch.arange(24, device=device).view(2, 12) * 7 % 120 + 3, (_training, _generate)
     try:
-        stock = _small_model(family).to(device, torch.bfloat16)
+        stock = small_model(family).to(device, torch.bfloat16)
         _training(stock, tokens)  # a model may rebuild itself in its first call
         exact = [call(copy.deepcopy(stock).float(), tokens) for call in calls]
         allowed = [_errors(call(stock, tokens), right) for call, right in zip(calls, exact, strict=True)]
@@ -120,12 +125,15 @@ def examine(family: str, device: str = "cuda", kernels: Callable[[Any], int] = g
     return row | {"report": str(report), "has_experts": has_experts, "notes": [each.note for each in report.fused]}
 
 
-def _measure() -> dict[str, Any]:
+def of_every_family(examine: Callable[[str], dict[str, Any]]) -> dict[str, dict[str, Any]]:
     os.environ["OMP_NUM_THREADS"] = "1"
     workers, context = max(1, min(15, (os.cpu_count() or 1) - 1)), multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
-        found = dict(zip(families(), pool.map(examine, families()), strict=True))
-    return summary(found)
+        return dict(zip(families(), pool.map(examine, families()), strict=True))
+
+
+def _measure() -> dict[str, Any]:
+    return summary(of_every_family(examine))
 
 
 def _mentions(notes: list[str], *words: str) -> bool:

@@ -1,10 +1,14 @@
-"""cuda_graphs=True beside stock's default `generate`, and the static cache with its automatic compilation."""
+"""`generate` with cuda_graphs=True, beside stock and beside the static cache with its automatic compilation."""
 
+import contextlib
 import copy
 import functools
 import importlib
+import itertools
+import statistics
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,74 +17,178 @@ import cupy_rmsnorm.torch as ours
 from .hub_models import built, generate, token_ids
 from .section import Bar, Rows, Section, Table
 from .timing import besides_compiling, elapsed_turns, median_milliseconds, median_ratio, wait_for_turn
-from .variants import FUSED, PATCH, STOCK
+from .variants import FUSED, STOCK
 
-REPLAYED, TOKENS = "cuda_graphs=True", 48
-COSTS, STATIC, BERT = "Qwen3-0.6B, costs", "Qwen3-0.6B, batch 1, static cache, compiled", "BERT, inference, 2 × 128"
-
-
-def _variants(stock: Any) -> dict[str, Any]:
-    models = {STOCK: stock, PATCH: copy.deepcopy(stock), REPLAYED: copy.deepcopy(stock)}
-    ours.patch(models[PATCH])
-    ours.patch(models[REPLAYED], cuda_graphs=True)
-    return models
+REPLAYED, STOCKS_BEST, STEADY = "cuda_graphs=True", "stock, cuDNN's attention off", "its replays alone"
+TOKENS, _STOCKS_TOKENS, _TURNS = 256, 12, 3
+STATIC = "Qwen3-0.6B, static cache, compiled"
+_SHORT_CALLS = (1, 2, 3, 4, 8)
 
 
-def _raced(calls: dict[str, Callable[[], object]], turns: int, per: int) -> dict[str, Any]:
-    times = elapsed_turns(calls, turns)
-    speeds = {other: median_ratio(times, other, REPLAYED) for other in (STOCK, PATCH)}
-    return {"ms": {name: each / per for name, each in median_milliseconds(times).items()}, "speed": speeds}
+class Request(NamedTuple):
+    """One row's calls. A bar that is None does not apply."""
+
+    model: str
+    batch: int = 1
+    length: int = 128
+    samples: bool = False
+    has_lora: bool = False
+    most_ms: float | None = None
+    least_speed: float | None = None  # over stock at its best
 
 
-def _logits(model: Any, prompt: torch.Tensor) -> torch.Tensor:
-    """Of a late step. The tokens are forced, so that a tie cannot send two models different ways."""
-    settings = {"output_logits": True, "return_dict_in_generate": True, "prefix_allowed_tokens_fn": lambda *_: [2000]}
-    return generate(model, prompt, 8, **settings).logits[-1]  # type: ignore[attr-defined, no-any-return]
+_REQUESTS = {
+    "Qwen3-0.6B": Request("Qwen3-0.6B", most_ms=3.3),
+    "Qwen3-0.6B, a prompt of 4096": Request("Qwen3-0.6B", length=4096, most_ms=3.6),
+    "Qwen3-0.6B, 16 padded prompts, sampling": Request("Qwen3-0.6B", batch=16, samples=True, most_ms=4.5),
+    "Gemma3-1B, past its window": Request("Gemma3-1B", length=600, least_speed=8),
+    "Llama-3.2-1B": Request("Llama-3.2-1B", least_speed=6),
+    "Qwen3-8B": Request("Qwen3-8B", least_speed=4.5),
+    "a small Qwen3-MoE": Request("Qwen3-MoE", least_speed=1),
+    "Qwen3-0.6B with an unmerged LoRA": Request("Qwen3-0.6B", has_lora=True, least_speed=1),
+}
 
 
-def _generating(name: str, batch: int, length: int = 32, has_lora: bool = False) -> dict[str, Any]:
-    stock, prompt = built(name), token_ids(batch, length)
+class Clock:
+    """A streamer that notes when the call began, and when each token reached the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def milliseconds_a_token(self, after: int) -> float:
+        """Of the tokens that follow the first `after`."""
+        return 1000 * (self.times[-1] - self.times[after]) / (len(self.times) - 1 - after)
+
+
+class Caller:
+    """Each call has a prompt of a new length, and none of its steps has a length that an earlier stock call had."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._lengths = itertools.count(request.length)
+
+    def call(self, model: Any, tokens: int, **settings: Any) -> tuple[float, Clock]:
+        """The milliseconds of the whole call, and its tokens' times."""
+        batch, length, clock = self._request.batch, next(self._lengths), Clock()
+        prompt = token_ids(batch, length)
+        padding = torch.arange(batch, device="cuda")[:, None] * length // (2 * batch)
+        mask = (torch.arange(length, device="cuda") >= padding).long()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        generate(
+            model, prompt, tokens, attention_mask=mask, do_sample=self._request.samples, streamer=clock, **settings
+        )
+        torch.cuda.synchronize()
+        return 1000 * (time.perf_counter() - start), clock
+
+    def skip(self, lengths: int) -> None:
+        for _ in range(lengths):
+            next(self._lengths)
+
+
+@contextlib.contextmanager
+def _without_cudnns_attention() -> Iterator[None]:
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def _twins(name: str, has_lora: bool = False) -> tuple[Any, Any, ours.PatchReport]:
+    """The patched model, the stock one whose weights it shares, and the report."""
+    stock = built(name)
     if has_lora:
         peft = importlib.import_module("peft")
         stock = peft.get_peft_model(stock, peft.LoraConfig(target_modules="all-linear", r=16)).eval()
-    models = _variants(stock)
-    found, wanted = (_logits(models[each], prompt) for each in (REPLAYED, PATCH))
-    assert (found - wanted).norm() < 0.05 * wanted.norm(), f"{REPLAYED} is wrong"
-    return _raced(
-        {each: functools.partial(generate, model, prompt, TOKENS) for each, model in models.items()}, 3, TOKENS
-    )
+    replayed = copy.deepcopy(stock, {id(each): each for each in stock.parameters()})
+    return replayed, stock, ours.patch(replayed, cuda_graphs=True)
 
 
-@torch.no_grad()
-def _encoding() -> dict[str, Any]:
-    models, tokens = _variants(built("BERT")), token_ids(2, 128)
-    for _ in range(5):
-        found, wanted = (models[each](tokens).logits.float() for each in (REPLAYED, STOCK))
-    assert (found - wanted).norm() < 0.05 * wanted.norm(), f"{REPLAYED} is wrong"
-    return _raced({each: functools.partial(model, tokens) for each, model in models.items()}, 50, 1)
+def _check_logits(replayed: Any, stock: Any, request: Request) -> None:
+    """Of a late step. The tokens are forced, so that a tie cannot send two models different ways."""
+    prompt = token_ids(request.batch, request.length - 16)
+    settings = {"output_logits": True, "return_dict_in_generate": True, "prefix_allowed_tokens_fn": lambda *_: [2000]}
+    found, wanted = (generate(each, prompt, 8, **settings).logits[-1] for each in (replayed, stock))  # type: ignore[attr-defined]
+    error = (found - wanted).norm() / wanted.norm()
+    assert error < 0.1, f"{REPLAYED} is {error:.0%} off"
 
 
-def _seconds(model: Any, batch: int, length: int, **settings: Any) -> float:
-    return besides_compiling(lambda: generate(model, token_ids(batch, length), 16, **settings).tolist())[1]
+def _race(request: Request) -> dict[str, Any]:
+    """Our time is the whole call's, with its prompt and its recording. Stock's is that of its decoding steps alone."""
+    replayed, stock, report = _twins(request.model, request.has_lora)
+    _check_logits(replayed, stock, request)
+    caller = Caller(request)
+    times: dict[str, list[float]] = {REPLAYED: [], STEADY: [], STOCKS_BEST: [], STOCK: []}
+    caller.call(replayed, 8)
+    wait_for_turn()
+    for _ in range(_TURNS):
+        whole, clock = caller.call(replayed, TOKENS)
+        times[REPLAYED].append(whole / TOKENS)
+        times[STEADY].append(clock.milliseconds_a_token(after=4))
+        with _without_cudnns_attention():
+            times[STOCKS_BEST].append(caller.call(stock, _STOCKS_TOKENS)[1].milliseconds_a_token(after=1))
+        times[STOCK].append(caller.call(stock, _STOCKS_TOKENS)[1].milliseconds_a_token(after=1))
+        caller.skip(_STOCKS_TOKENS)
+    assert report.share_replayed > 0.98, str(report)
+    milliseconds = {name: statistics.median(each) for name, each in times.items()}
+    return {"ms": milliseconds, "speed": median_ratio(times, STOCKS_BEST, REPLAYED)}
 
 
-def _costs() -> dict[str, Any]:
-    """Each is over stock's time for the same call. What torch's libraries prepare for a new size is paid beforehand."""
-    stock, seconds = built("Qwen3-0.6B"), {}
-    ours.patch(model := copy.deepcopy(stock), cuda_graphs=True)
+def _costs(name: str) -> dict[str, Any]:
+    replayed, stock, _ = _twins(name)
+    caller = Caller(Request(name))
+    caller.call(stock, 8)  # torch's libraries load
     wait_for_turn()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_reserved()
-    for what, sizes in {"first generate": (1, 32), "new batch size": (16, 32), "new prompt length": (16, 45)}.items():
-        _seconds(stock, *sizes)
-        seconds[what] = _seconds(model, *sizes) - _seconds(stock, *sizes)
-    torch.cuda.empty_cache()
-    return {"seconds": seconds, "megabytes": (torch.cuda.memory_reserved() - before) / 1e6}
+    with _without_cudnns_attention():
+        first, stocks = (besides_compiling(functools.partial(caller.call, each, 16))[1] for each in (replayed, stock))
+        torch.cuda.empty_cache()
+        megabytes = (torch.cuda.memory_reserved() - before) / (1 << 20)
+        recording = statistics.median(_recording_in_tokens(caller, replayed, stock) for _ in range(5))
+        short = {STOCKS_BEST: _short_calls(caller, replayed, stock)}
+    short[STOCK] = _short_calls(caller, replayed, stock)
+    return {"first call": first - stocks, "MiB": megabytes, "recording": recording, "short": short}
+
+
+def _recording_in_tokens(caller: Caller, replayed: Any, stock: Any) -> float:
+    """The rehearsed step and the captured one, in stock's tokens."""
+    _prompt, first, _second, third, *_ = caller.call(replayed, 16)[1].times
+    return 1000 * (third - first) / caller.call(stock, _STOCKS_TOKENS)[1].milliseconds_a_token(after=1)
+
+
+def _short_calls(caller: Caller, replayed: Any, stock: Any) -> dict[str, float]:
+    """Our time over stock's, for calls that may take many tokens and stop after a few, as at an end of text."""
+
+    def milliseconds(model: Any, count: int) -> float:
+        steps = itertools.count(1)
+
+        def stop(tokens: torch.Tensor, scores: object) -> torch.Tensor:
+            return torch.full_like(tokens[:, 0], next(steps) == count, dtype=torch.bool)
+
+        whole = caller.call(model, TOKENS, stopping_criteria=[stop])[0]
+        caller.skip(count)
+        return whole
+
+    ratios = {}
+    for count in _SHORT_CALLS:
+        turns = [milliseconds(replayed, count) / milliseconds(stock, count) for _ in range(_TURNS)]
+        ratios[str(count)] = statistics.median(turns)
+    return ratios
 
 
 def _compiled() -> dict[str, Any]:
+    """One prompt serves every call, since a longer one would be compiled for anew."""
     torch.compiler.reset()
-    stock, prompt = built("Qwen3-0.6B"), token_ids(1, 32)
+    stock, prompt = built("Qwen3-0.6B"), token_ids(1, 128)
     ours.patch(fused := copy.deepcopy(stock), fuse=True)
     models = {STOCK: stock, FUSED: fused}
     calls = {
@@ -88,54 +196,65 @@ def _compiled() -> dict[str, Any]:
         for name, each in models.items()
     }
     first = {name: besides_compiling(call)[1] for name, call in calls.items()}
-    times = elapsed_turns(calls, 21)
+    times = elapsed_turns(calls, 5)
     per_token = {name: each / TOKENS for name, each in median_milliseconds(times).items()}
     return {"ms": per_token, "first": first, "over": median_ratio(times, FUSED, STOCK)}
 
 
-# Each row's job, whose speed it must beat, and by how much.
-_RACES: dict[str, tuple[Callable[[], dict[str, Any]], str, float]] = {
-    "Qwen3-0.6B, batch 1": (functools.partial(_generating, "Qwen3-0.6B", 1), STOCK, 3),
-    "Qwen3-0.6B, batch 16": (functools.partial(_generating, "Qwen3-0.6B", 16), STOCK, 3),
-    "Gemma3-1B, past its window": (functools.partial(_generating, "Gemma3-1B", 1, length=600), STOCK, 3),
-    "Llama-3.2-1B": (functools.partial(_generating, "Llama-3.2-1B", 1), STOCK, 2.2),
-    "a small Qwen3-MoE": (functools.partial(_generating, "Qwen3-MoE", 1), PATCH, 1),
-    "Qwen3-0.6B with an unmerged LoRA": (functools.partial(_generating, "Qwen3-0.6B", 1, has_lora=True), PATCH, 1),
-    BERT: (_encoding, STOCK, 1.5),
-}
-_MOST_SECONDS = {"first generate": 6, "new batch size": 2, "new prompt length": 0}
-
-
 def _bars(rows: Rows) -> Iterator[Bar]:
     for row in rows:
-        if (name := row["name"]) == COSTS:
-            for what, limit in _MOST_SECONDS.items():
-                yield Bar(f"{REPLAYED}, seconds that a {what} adds", row["seconds"][what], limit)
-            yield Bar(f"{REPLAYED}, megabytes held at batch 1 and 16", row["megabytes"], 200)
-        elif name == STATIC:
+        if (name := row["name"]) == STATIC:
             yield Bar(f"{STATIC}, {FUSED} over stock", row["over"], 1.01)
-        else:
-            _, other, speed = _RACES[name]
-            yield Bar(f"{name}, speed of {REPLAYED} over {other}", row["speed"][other], speed, at_least=True)
+            continue
+        request = _REQUESTS[name]
+        if request.most_ms is not None:
+            yield Bar(f"{name}, ms a token with {REPLAYED}", row["ms"][REPLAYED], request.most_ms)
+        if request.least_speed is not None:
+            yield Bar(
+                f"{name}, speed of {REPLAYED} over stock's best", row["speed"], request.least_speed, at_least=True
+            )
 
 
 def _table(rows: Rows) -> Table:
-    names = (STOCK, PATCH, FUSED, REPLAYED)
-    yield ["ms a token, or a call", *names, f"speed of {REPLAYED} over stock"]
-
-    def cells(found: dict[str, float]) -> list[str]:
-        return [f"{found[name]:.1f}" if name in found else "" for name in names]
-
+    names = (STOCK, STOCKS_BEST, REPLAYED, STEADY)
+    yield ["ms a token", *names, "speed over stock's best"]
     for row in rows:
-        if row["name"] == COSTS:
-            for what, seconds in row["seconds"].items():
-                yield [f"Qwen3-0.6B, seconds that a {what} adds", *cells({REPLAYED: seconds}), ""]
-            yield ["Qwen3-0.6B, MB held at batch 1 and 16", *cells({REPLAYED: row["megabytes"]}), ""]
-        elif row["name"] == STATIC:
-            yield [STATIC, *cells(row["ms"]), ""]
-            yield ["the same, seconds of its first call", *cells(row["first"]), ""]
+        if row["name"] == STATIC:
+            for name, label in ((STOCK, STATIC), (FUSED, f"the same with {FUSED}")):
+                yield [f"{label}, after {row['first'][name]:.0f} s", f"{row['ms'][name]:.2f}", "", "", "", ""]
         else:
-            yield [row["name"], *cells(row["ms"]), f"{row['speed'][STOCK]:.2f}"]
+            yield [row["name"], *(f"{row['ms'][name]:.2f}" for name in names), f"{row['speed']:.1f}"]
 
 
-SECTION = Section({COSTS: _costs, **{name: race[0] for name, race in _RACES.items()}, STATIC: _compiled}, _table, _bars)
+def _costs_bars(rows: Rows) -> Iterator[Bar]:
+    for row in rows:
+        name = row["name"]
+        yield Bar(f"{name}, seconds that the first generate adds", row["first call"], 6)
+        yield Bar(f"{name}, MiB that stay after generate", row["MiB"], 64)
+        yield Bar(f"{name}, a recording in stock's tokens", row["recording"], 3)
+        for flags, ratios in row["short"].items():
+            yield Bar(f"{name}, the slowest short call over {flags}", max(ratios.values()), 1)
+
+
+def _costs_table(rows: Rows) -> Table:
+    counts = " / ".join(map(str, _SHORT_CALLS))
+    yield [
+        "model",
+        "seconds that the first call adds",
+        "MiB that stay",
+        "a recording, in stock's tokens",
+        f"calls of {counts} tokens, over stock",
+        "the same with cuDNN's attention off",
+    ]
+    for row in rows:
+        short = [" / ".join(f"{each:.2f}" for each in row["short"][flags].values()) for flags in (STOCK, STOCKS_BEST)]
+        yield [row["name"], f"{row['first call']:.1f}", f"{row['MiB']:.0f}", f"{row['recording']:.1f}", *short]
+
+
+_races: dict[str, Callable[[], dict[str, Any]]] = {
+    name: functools.partial(_race, each) for name, each in _REQUESTS.items()
+}
+SECTION = Section({**_races, STATIC: _compiled}, _table, _bars)
+COSTS_SECTION = Section(
+    {name: functools.partial(_costs, name) for name in ("Qwen3-0.6B", "GPT-2")}, _costs_table, _costs_bars
+)

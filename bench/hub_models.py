@@ -21,6 +21,8 @@ _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size"
 # The model's class, its config's class, and the config's settings.
 _MODELS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "Qwen3-0.6B": ("Qwen3ForCausalLM", "Qwen3Config", _sizes(28, 1024, 3072, 16, 8, 128, 151936) | _TIED),
+    "Qwen3-8B": ("Qwen3ForCausalLM", "Qwen3Config", _sizes(36, 4096, 12288, 32, 8, 128, 151936)),
+    "GPT-2": ("GPT2LMHeadModel", "GPT2Config", {}),
     "Llama-3.2-1B": ("LlamaForCausalLM", "LlamaConfig", _sizes(16, 2048, 8192, 32, 8, 64, 128256) | _TIED),
     "Gemma3-1B": ("Gemma3ForCausalLM", "Gemma3TextConfig", _sizes(26, 1152, 6912, 4, 1, 256, 262144) | _WINDOW),
     "Qwen3-MoE": ("Qwen3MoeForCausalLM", "Qwen3MoeConfig", _sizes(8, 1024, 3072, 16, 4, 128, 151936) | _EXPERTS),

@@ -1,8 +1,12 @@
-"""python -m bench.report: rewrite the tables and the charts in docs/ from the committed results. Needs no GPU."""
+"""Rewrite the tables and the charts in docs/ from the committed results. Needs no GPU.
+
+`python -m bench.report FILE...` first publishes the sections in those files, in place of the committed ones.
+"""
 
 import json
 import math
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +14,7 @@ from .idioms import CONVNEXT
 from .race import OURS, STREAM
 from .sections import SECTIONS
 from .variants import BOTH, COMPILED, FUSED, LIGER, STOCK
-from .weak_spots import bars_of
+from .weak_spots import bars_of, environment_of
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parent.parent / "docs"
@@ -28,15 +32,29 @@ def with_tables(page: str) -> str:
         if name == "missed":
             bars = bars_of(results)
             missed = [f"- {bar}" for bar in bars if not bar.is_met]
-            return "\n".join(
-                [f"On the {results['environment']['gpu']}, {len(missed)} of {len(bars)} bars are missed.", "", *missed]
-            )
-        if name != "environment":
-            return SECTIONS[name].markdown(results["sections"][name])
-        versions = ", ".join(f"{package} {version}" for package, version in results[name]["versions"].items())
-        return f"{results[name]['gpu']}; {versions}."
+            return "\n".join([f"{len(missed)} of {len(bars)} bars are missed.", "", *missed])
+        if name == "environment":
+            return _described(results["environment"])
+        table, setting = SECTIONS[name].markdown(results["sections"][name]), environment_of(results, name)
+        return table if setting == results["environment"] else f"{table}\n\nMeasured on: {_described(setting)}"
 
     return _MARKED.sub(lambda match: f"{match[1]}{text(match[2])}\n{match[3]}", page)
+
+
+def _described(setting: dict[str, Any]) -> str:
+    versions = ", ".join(f"{package} {version}" for package, version in setting["versions"].items())
+    return f"{setting['gpu']}; {versions}."
+
+
+def with_sections_of(results: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+    """The results, with each section of a later run in place of their own."""
+    for name, rows in run["sections"].items():
+        if [row["name"] for row in rows] != list(SECTIONS[name].jobs):
+            raise ValueError(f"the run lacks some rows of the section {name}, so it cannot be published")
+    sections = results["sections"] | run["sections"]
+    environments = results.get("environments", {}) | dict.fromkeys(run["sections"], run["environment"])
+    in_order = {name: sections[name] for name in SECTIONS if name in sections}
+    return {"environment": results["environment"], "environments": environments, "sections": in_order}
 
 
 def draw_chart(results: dict[str, Any], path: Path) -> None:
@@ -45,7 +63,7 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
     rows = [row for row in results["sections"]["standard"] if math.prod(row["shape"]) >= 32 << 20]
     rows = sorted((row for row in rows if "float32" not in row["name"]), key=lambda row: row["shape"][1])
     figure = Figure(figsize=(11, 3.9), layout="constrained")
-    figure.suptitle(f"bfloat16 tensors of 64 to 128 MiB on an {results['environment']['gpu']}")
+    figure.suptitle(f"bfloat16 tensors of 64 to 128 MiB on an {environment_of(results, 'standard')['gpu']}")
     panels = figure.subplots(1, 2, sharey=True)
     for axes, direction in zip(panels, ("forward", "backward"), strict=True):
         for name, colour in {**dict(reversed(_LINES.items())), STREAM: "black"}.items():
@@ -76,16 +94,20 @@ def draw_blocks(results: dict[str, Any], path: Path) -> None:
         axes.bar_label(axes.bar(places, speeds, width, color=colour, label=name), fmt="%.2f", fontsize=7)
     axes.set_xticks(range(len(rows)), list(rows))
     axes.set(
-        title=f"One block, forward plus backward, on an {results['environment']['gpu']}", ylabel="speed over stock"
+        title=f"One block, forward plus backward, on an {environment_of(results, 'blocks')['gpu']}",
+        ylabel="speed over stock",
     )
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)
 
 
 def main() -> None:
+    results = json.loads(RESULTS.read_text("utf-8"))
+    for path in sys.argv[1:]:
+        results = with_sections_of(results, json.loads(Path(path).read_text("utf-8")))
+    RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", "utf-8")
     for page in DOCS.glob("*.md"):
         page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
-    results = json.loads(RESULTS.read_text("utf-8"))
     draw_chart(results, DOCS / "bandwidth.png")
     draw_blocks(results, DOCS / "blocks.png")
 

@@ -48,11 +48,18 @@ _ON_ONE_GPU = {
 }
 
 
+def environment_of(results: Mapping[str, Any], section: str) -> dict[str, Any]:
+    """The GPU and the versions. A section that was published from another run has its own."""
+    return results.get("environments", {}).get(section, results["environment"])  # type: ignore[no-any-return]
+
+
 def bars_of(results: Mapping[str, Any]) -> list[Bar]:
     """Those of every section in these results, each weak spot with its limit."""
-    limits = dict(_ON_EVERY_GPU)
-    for model, own in _ON_ONE_GPU.items():
-        if model in results["environment"]["gpu"]:
-            limits |= own
-    bars = [bar for name, rows in results["sections"].items() for bar in SECTIONS[name].bars(rows)]
-    return [bar._replace(accepted=limits.get(bar.what)) for bar in bars]
+    bars = []
+    for name, rows in results["sections"].items():
+        limits = dict(_ON_EVERY_GPU)
+        for model, own in _ON_ONE_GPU.items():
+            if model in environment_of(results, name)["gpu"]:
+                limits |= own
+        bars += [bar._replace(accepted=limits.get(bar.what)) for bar in SECTIONS[name].bars(rows)]
+    return bars

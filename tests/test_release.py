@@ -69,7 +69,8 @@ FOLDERS = {
     "_api": "_spec _arrays",
     "jax": "_spec _plan _runtime _api",
     "torch._dispatch": "_spec _plan _runtime",
-    "torch._patch": "_spec torch._dispatch",
+    "torch._decode": "_runtime torch._dispatch",
+    "torch._patch": "_spec torch._dispatch torch._decode",
     "torch._mlp": "_spec _plan _runtime torch._dispatch",
     "torch": "_spec torch._dispatch torch._patch torch._mlp",
 }

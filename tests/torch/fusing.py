@@ -2,10 +2,13 @@
 
 import collections
 import copy
+import os
 
+import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis.stateful import run_state_machine_as_test
 from torch import nn
 
 import cupy_rmsnorm.torch as ours
@@ -62,6 +65,22 @@ def uneven(model, device, dtype=BF16):
     for parameter in (each for each in model.parameters() if each.ndim == 1):
         parameter.data += 0.2 * torch.randn_like(parameter)
     return model.to(device, dtype)
+
+
+def run_machines(make):
+    """Runs state machines through 20 steps each, and returns them. CUPY_RMSNORM_TEST_EXAMPLES says how many."""
+    machines = []
+    settings = hypothesis.settings(
+        max_examples=int(os.environ.get("CUPY_RMSNORM_TEST_EXAMPLES", 3)),
+        stateful_step_count=20,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    run_state_machine_as_test(lambda: machines.append(make()) or machines[-1], settings=settings)
+    return machines
 
 
 class Norm(nn.Module):

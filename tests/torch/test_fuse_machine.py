@@ -6,21 +6,19 @@ CUPY_RMSNORM_TEST_EXAMPLES makes it run longer.
 import contextlib
 import copy
 import functools
-import os
 
-import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import cupy_rmsnorm.torch as ours
 
-from .fusing import Norm, assert_near, assert_same_gradients, needs_fusing, turned, uneven
+from .fusing import Norm, assert_near, assert_same_gradients, needs_fusing, run_machines, turned, uneven
 
 transformers = pytest.importorskip("transformers")
 pytestmark = needs_fusing
@@ -203,16 +201,5 @@ class Twins(RuleBasedStateMachine):
 
 
 def test_a_fused_model_and_its_twin(kernel_device):
-    machines = []
-    examples = int(os.environ.get("CUPY_RMSNORM_TEST_EXAMPLES", 3))
-    settings = hypothesis.settings(
-        max_examples=examples,
-        stateful_step_count=20,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    run_state_machine_as_test(lambda: machines.append(Twins(kernel_device)) or machines[-1], settings=settings)
+    machines = run_machines(lambda: Twins(kernel_device))
     assert any(machine.report.share_fused for machine in machines)

@@ -128,3 +128,11 @@ def test_fusing_keeps_every_clear_choice(kernel_device, use_cache):
     given = {**tokenizer(PROMPT, return_tensors="pt").to(kernel_device), "use_cache": use_cache, "do_sample": False}
     report = patch_and_compare_choices(model.to(kernel_device), given | {"max_new_tokens": 12}, fuse="always")
     assert len(report.fused) == 3 and report.share_fused == 1
+
+
+@pytest.mark.parametrize(("name", "prompt"), [(SMOL, PROMPT), (T5, f"translate English to German: {PROMPT}")])
+def test_replaying_keeps_every_clear_choice(replay_device, name, prompt):
+    model, tokenizer = load(name, torch.bfloat16)
+    given = {**tokenizer(prompt, return_tensors="pt").to(replay_device), "do_sample": False, "max_new_tokens": 24}
+    report = patch_and_compare_choices(model.to(replay_device), given, cuda_graphs=True)
+    assert report.share_replayed > 0.9, str(report)

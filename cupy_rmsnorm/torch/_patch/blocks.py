@@ -3,6 +3,7 @@
 Pickles of fused models name `Fusion` and `_blank` by this file's path.
 """
 
+import collections
 import functools
 import itertools
 import types
@@ -13,6 +14,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from .._decode import loops
 from .._dispatch.internals import REPLICATE
 from .capture.block import Block
 from .capture.graphs import Build
@@ -32,6 +34,9 @@ class Fusion:
         self.ledger, self.key = Ledger(), str(next(_numbers))
         self.builds: dict[object, Build] = {}
         inductor.ledgers[self.key] = self.ledger
+        if replays:
+            self.ledger.steps = collections.Counter()
+            loops.wrap_loops(_step_counts_of)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Fusion, (self.is_always, self.replays)
@@ -60,6 +65,12 @@ class Fusion:
         else:
             _install(module)
             vars(module).update({FUSION: self, BLOCK: Block(self, type(module).__name__, name, is_part)})
+
+
+def _step_counts_of(model: Module) -> loops.StepCounts | None:
+    """None unless the model was patched with cuda_graphs=True. In a pickle of 0.3, only its blocks and norms say so."""
+    fusion = next((vars(each)[FUSION] for each in model.modules() if FUSION in vars(each)), None)
+    return None if fusion is None else fusion.ledger.steps
 
 
 # The forward is an attribute of the instance, because other libraries look a block up by its exact class.
@@ -124,6 +135,7 @@ def _blank(block_class: ModuleClass) -> Module:
 
 def restore(module: Module) -> None:
     """Gives a block its own forward back."""
+    vars(module).pop(FUSION)
     if "__reduce_ex__" not in vars(module):
         return
     if not is_block_forward(vars(module).get("forward")):
@@ -131,5 +143,5 @@ def restore(module: Module) -> None:
         for replace in list(keepers_of_forward(module, None)):
             replace(own)
     ours = vars(module).keys() - _without_ours(vars(module)).keys()
-    for name in (*ours, FUSION):
-        vars(module).pop(name, None)
+    for name in ours:
+        del vars(module)[name]

@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._dispatch.garbage import no_collection
 from .._dispatch.internals import DYNAMOS_CALLBACK, PLUMBING_HOMES, autocast_widens_rms_norm
 from . import autocast
 from .classes import ModuleClass
-from .garbage import no_collection
 from .lengths import Length
 from .reads import CONTAINERS, Reads, is_library, is_plain_value
 

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from .._decode.reasons import REPLAYED
+
 
 class Entry(NamedTuple):
     name: str
@@ -46,6 +48,7 @@ class Ledger(dict[Entry, bool]):
     """What the fusion pass has looked at so far, and whether it fused it. A name starts with its block's class."""
 
     was_compiled = False  # by the user, so that its calls are not seen here
+    steps: collections.Counter[str] | None = None  # with cuda_graphs=True, the decoding steps by how they ran
 
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}  # by class
@@ -113,6 +116,12 @@ class PatchReport:
         fused, calls = self._counts()
         return fused / calls if calls else 0.0
 
+    @property
+    def share_replayed(self) -> float:
+        """Of all decoding steps of `generate` so far, from 0 to 1. It is 0 if there were none."""
+        steps = None if self.ledger is None else self.ledger.steps
+        return steps[REPLAYED] / steps.total() if steps else 0.0
+
     def _counts(self) -> tuple[int, int]:
         records = [] if self.ledger is None else [each for each in self.ledger.records.values() if not each.is_part]
         return sum(each.fused for each in records), sum(each.calls for each in records)
@@ -121,8 +130,14 @@ class PatchReport:
         heading = f"Patched {len(self.patched)} norms and left {len(self.left)}."
         lines = [*_grouped("patched", self.patched), *_grouped("left", self.left)]
         if self.ledger is not None:
-            heading += f" {self._summary(self.ledger)}"
             lines += _about_blocks(self.ledger)
+            if steps := self.ledger.steps:
+                heading += f" {self.share_replayed:.0%} of {steps.total():,} decoding steps were replayed."
+                lines = [*_about_steps(steps), *lines]
+            else:
+                heading += f" {self._summary(self.ledger)}"
+                if steps is not None:
+                    lines.append("  Only the decoding steps of transformers' generate are replayed, and none has run.")
         return "\n".join([heading, *lines])
 
     def _summary(self, ledger: Ledger) -> str:
@@ -144,6 +159,12 @@ def _grouped(verb: str, entries: Iterable[Entry]) -> Iterator[str]:
     for (class_name, note), names in groups.items():
         examples = names[0] if len(names) == 1 else f"{names[0]}, ..."
         yield f"  {verb} {len(names)} {class_name} ({examples}): {note}"
+
+
+def _about_steps(steps: collections.Counter[str]) -> Iterator[str]:
+    for reason, count in steps.most_common():
+        if reason != REPLAYED:
+            yield f"  {'1 step was' if count == 1 else f'{count:,} steps were'} not: {reason}."
 
 
 def _about_blocks(ledger: Ledger) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from ..._spec.options import one_of
+from .._decode.loops import can_generate
 from .arithmetic import Settings
 from .classes import FUSION, ModuleClass, become, keepers_of_forward
 from .patched import Patched, adopt, patched_class, restore
@@ -30,7 +31,7 @@ def patch(
     implies `layer_norms`, and folds into each norm what stands next to it, in calls that are large enough to gain;
     "always" does so in every call.
 
-    `cuda_graphs` implies `fuse`, and replays small calls that need no gradient, such as the steps of `generate`.
+    `cuda_graphs` implies `fuse`, and replays each decoding step of transformers' `generate` from one CUDA graph.
 
     `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms ignore
     `memory_efficient`. A second call replaces the first.
@@ -54,7 +55,7 @@ def patch(
     for name, root in roots.items():
         fusion.take_blocks_of(root, name, excluded)
     for _, module in _named_modules(roots):
-        if isinstance(module, Patched) and module not in excluded:
+        if (isinstance(module, Patched) or (cuda_graphs and can_generate(module))) and module not in excluded:
             vars(module)[FUSION] = fusion
     return PatchReport(patched, left, fusion.ledger)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
+from ..._decode.step import Step, running
 from ..._dispatch import checkpoints, internals
 from ..._dispatch.kernels import has_kernels
 from .. import sizes
@@ -34,6 +35,7 @@ class _Route(NamedTuple):
     shelf: Shelf
     view: caches.CacheView | None
     first: Tensor  # the first tensor among the arguments
+    step: Step | None  # the decoding step that is being rehearsed or captured, if this call is part of one
 
 
 class Block:
@@ -57,7 +59,9 @@ class Block:
         if is_recorded and (checkpoint := checkpoints.current()):
             return self._call_in_checkpoint({"module": module, "args": args, "kwargs": kwargs}, checkpoint)
         # A small call of a small block has only a few microseconds to spare, so it is told before anything else.
-        has_size = args and type(args[0]) is Tensor and not args[0].is_nested
+        has_size = (
+            args and type(args[0]) is Tensor and not (args[0].is_nested or (self.fusion.replays and running.step))
+        )
         if has_size and args[0].nbytes < self._least_bytes[is_recorded] and args[0].is_floating_point():
             self.record.unfused[_TOO_SMALL] += 1
             return type(module).forward(module, *args, **kwargs)
@@ -73,10 +77,12 @@ class Block:
         route = self._route_of(given)
         with route.view or _NO_VIEW:
             graph = self._graph_for(given, route)
+            if route.step:
+                route.step.note_traced_code(graph.code)
             try:
                 result = graph.run(*given.values())
             except Exception as error:
-                if not graph.can_run_again:
+                if route.step or not graph.can_run_again:  # a failed capture says nothing about the graph
                     raise
                 # The block may catch this itself, or may have changed something in Python before it.
                 raise _GraphRaised(graph, error) from None
@@ -121,7 +127,8 @@ class Block:
             raise Refusal("a tracer, a function transform or a torch mode was active", tries_parts=False)
         values = (*args, *kwargs.values())
         first = _first_tensor(values)
-        if sizes.bytes_of(first) < self._least_bytes[is_grad_enabled()]:
+        step = running.step  # in a CUDA graph the host's time does not count, so a call of any size gains
+        if sizes.bytes_of(first) < self._least_bytes[is_grad_enabled()] and not step:
             raise Refusal(_TOO_SMALL, tries_parts=False)
         inventory, build = self._inventory_of(module)
         if internals.has_global_hooks():
@@ -133,7 +140,8 @@ class Block:
         position = _position_of_cache(types)
         view = None if position is None else caches.CacheView(values[position], inventory.layer_index)
         ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
-        return _Route(build.shelves[_modes(module), types, ones, view and view.outline], view, first)
+        shelf = build.shelf_for((_modes(module), types, ones, view and view.outline), is_for_replay=step is not None)
+        return _Route(shelf, view, first, step)
 
     def _inventory_of(self, module: Module) -> tuple[Inventory, Build]:
         if self._inventory is None or self._build is None or not (self._inventory.holds() and self._build.code.holds()):
@@ -147,6 +155,8 @@ class Block:
         graph = route.shelf.find(given) or self._new_graph(given, route)
         if graph.objection:
             raise Refusal(graph.objection, tries_parts=False)
+        if route.step:
+            return graph
         if not graph.fuses:
             raise Refusal("nothing in it can be fused", tries_parts=False)
         if graph.least_bytes > self._least_bytes[is_grad_enabled()] and not self.fusion.is_always:
@@ -156,19 +166,22 @@ class Block:
         return graph
 
     def _new_graph(self, given: Arguments, route: _Route) -> BlockGraph:
-        shelf, view, first = route
+        shelf, view, first, step = route
         if shelf.refusal:
             raise Refusal(shelf.refusal.reason, shelf.refusal.tries_parts)
         values = [each for each in (*given["args"], *given["kwargs"].values()) if not view or each is not view.cache]
         tensors = [first, *arguments.tensors_in(values)]
+        if step and not step.is_rehearsal:
+            raise Refusal("transformers calls it in another way while a decoding step is captured", tries_parts=False)
         if first.is_cuda and torch.cuda.is_current_stream_capturing():  # a probe waits for the device
             raise Refusal("a CUDA graph was being captured; run the model once before capturing", tries_parts=False)
         inventory, build = self._inventory_of(given["module"])
-        for each in inventory.modules:
-            if isinstance(each, Patched):
-                refresh(each)
         try:
-            graph = build.add_graph(shelf, given, tensors, view.tensors() if view else [])
+            with step.unwatched() if step else contextlib.nullcontext():
+                for each in inventory.modules:
+                    if isinstance(each, Patched):
+                        refresh(each)
+                graph = build.add_graph(shelf, given, tensors, view.tensors() if view else [])
         except Refusal as refusal:
             raise _NoMoreGraphs(shelf, refusal) from None
         self.fusion.ledger.add_findings(self.class_name, graph.findings)

@@ -14,6 +14,7 @@ from .refusal import Refusal
 from .tracing import refuse_trace
 
 _HOME = "transformers.cache_utils"
+_HOME_OF_ROOM = "cupy_rmsnorm.torch._decode.room"  # the layers of a decoding step that is replayed
 _KNOWN = ("DynamicCache", "StaticCache")
 _PAIR = "EncoderDecoderCache"
 
@@ -92,7 +93,7 @@ class CacheView:
     def tensors(self) -> list[Tensor]:
         """What the block's layers hold. Raises a Refusal for a layer of a kind that cannot be served."""
         for layer in self.layers:
-            if type(layer).__module__ != _HOME or "Quantized" in type(layer).__name__:
+            if type(layer).__module__ not in (_HOME, _HOME_OF_ROOM) or "Quantized" in type(layer).__name__:
                 raise Refusal(
                     f"its cache's layer is a {type(layer).__name__}, which is quantised or unknown", tries_parts=False
                 )

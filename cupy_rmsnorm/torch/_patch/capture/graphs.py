@@ -33,7 +33,7 @@ class BlockGraph:
     def __init__(self, function: types.FunctionType, trace: tracing.Trace, first_bytes: int) -> None:
         self.guards = internals.Guards(function)
         self.run = internals.traced_code(function, modes.leaving_modes(trace.module.graph, trace.module.forward))
-        self.findings = trace.findings
+        self.code, self.findings = trace.code, trace.findings
         self.least_bytes = sizes.least_bytes_of_a_graph(trace.launches_saved, trace.largest_fused / max(first_bytes, 1))
         self.can_run_again = trace.can_run_again
         self.fuses = any(each.is_fused for each in trace.findings)
@@ -43,7 +43,8 @@ class BlockGraph:
 class Shelf:
     """The graphs for one kind of call: one mode, with arguments of the same types."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_for_replay: bool) -> None:
+        self.is_for_replay = is_for_replay
         self.graphs: list[BlockGraph] = []
         self.refusal: Refusal | None = None  # once there is one, no graph is added
 
@@ -85,9 +86,13 @@ class Build:
 
     def __init__(self, class_name: str, code: CodeWatch) -> None:
         self.code = code  # one for all of them, which is then in the processor's cache
-        self.shelves: dict[Hashable, Shelf] = collections.defaultdict(Shelf)
+        self._shelves: dict[Hashable, Shelf] = {}
         self._name = f"{class_name}_{next(_numbers)}"
         self._traces = 0
+
+    def shelf_for(self, kind_of_call: Hashable, is_for_replay: bool) -> Shelf:
+        key = kind_of_call, is_for_replay
+        return self._shelves.get(key) or self._shelves.setdefault(key, Shelf(is_for_replay))
 
     def add_graph(
         self, shelf: Shelf, arguments: Arguments, given: Sequence[Tensor], cached: Sequence[Tensor]
@@ -100,7 +105,9 @@ class Build:
         module, lengths = arguments["module"], given[0].shape[:-1]
         function = tracing.new_function(self._name, type(module).forward)
         symbolic_axes = [(tensor, varying_axes(tensor, lengths)) for tensor in dict.fromkeys([*given, *cached])]
-        trace = tracing.trace(function, (module, arguments["args"], arguments["kwargs"]), symbolic_axes)
+        trace = tracing.trace(
+            function, (module, arguments["args"], arguments["kwargs"]), symbolic_axes, shelf.is_for_replay
+        )
         graph = BlockGraph(function, trace, sizes.bytes_of(given[0]))
         shelf.graphs = [*shelf.graphs, graph]
         return graph

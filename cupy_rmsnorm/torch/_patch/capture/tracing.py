@@ -22,6 +22,7 @@ from torch.nn import Module
 from ..._dispatch import internals
 from ..classes import capturing
 from ..fusion import fuse, inductor
+from ..fusion.attention import attend_in_place
 from ..fusion.memory import inputs_memory, written_memory
 from ..fusion.operations import NodeKind, kind_of, launches_kernel, name_of
 from ..fusion.values import is_tensor, value
@@ -56,6 +57,7 @@ class Trace:
     """A block's graph after the fusion pass."""
 
     module: GraphModule
+    code: list[tuple[types.CodeType, dict[str, Any]]]  # of each function that it stands for, with its globals
     findings: list[Finding]
     launches_saved: int  # over plain `patch`
     largest_fused: int  # the bytes of the largest result of one of our calls, in the call that was traced
@@ -67,7 +69,9 @@ class _Traced(BaseException):
 
 
 class _Tracer:
-    def __init__(self) -> None:
+    def __init__(self, is_for_replay: bool) -> None:
+        self._is_for_replay = is_for_replay
+        self.code: dict[types.CodeType, dict[str, Any]] = {}
         self.trace: Trace | None = None
         self.objection: str | None = None
 
@@ -101,9 +105,13 @@ class _Tracer:
         launches = sum(map(launches_kernel, graph.nodes))
         findings = fuse(graph, runs_eagerly=True)
         saved = launches - sum(map(launches_kernel, graph.nodes))
+        if self._is_for_replay:
+            attend_in_place(graph)
         modes.track(graph)
         # Dynamo's own module would put off writing its code.
-        self.trace = Trace(GraphModule(module, graph), findings, saved, _largest_fused(graph), can_run_again)
+        self.trace = Trace(
+            GraphModule(module, graph), [*self.code.items()], findings, saved, _largest_fused(graph), can_run_again
+        )
         return _stop
 
 
@@ -163,11 +171,12 @@ def trace(
     function: types.FunctionType,
     call: tuple[Module, tuple[Any, ...], dict[str, Any]],
     symbolic_axes: Sequence[tuple[Tensor, Sequence[int]]],
+    is_for_replay: bool,
 ) -> Trace:
     """Nothing of the block runs, and nothing is changed. Raises a Refusal if no graph can stand for the call."""
     if internals.dynamo_is_disabled():
         raise Refusal("Dynamo is disabled, as by TORCH_COMPILE_DISABLE", tries_parts=False)
-    tracer, options = _Tracer(), internals.keeping_guards(_can_change)
+    tracer, options = _Tracer(is_for_replay), internals.keeping_guards(_can_change)
     try:
         with _tracing(tracer, symbolic_axes):
             torch.compile(function, backend=tracer.backend, fullgraph=True, options=options)(*call)
@@ -188,6 +197,7 @@ def _tracing(tracer: _Tracer, symbolic_axes: Sequence[tuple[Tensor, Sequence[int
         stack.enter_context(internals.calling_as_eager(_takes_eager_branches))
         stack.enter_context(internals.changing_example_arguments(tracer.example_argument))
         stack.enter_context(internals.logging_once_at_once())
+        stack.enter_context(internals.noting_traced_code(tracer.code.__setitem__))
         stack.enter_context(capturing())
         for tensor, axes in symbolic_axes:
             stack.enter_context(internals.symbolic_axes(tensor, axes))
