@@ -43,6 +43,18 @@ def test_the_published_sections_pass_the_check_but_for_those_known_to_miss():
     assert failing == {"fusions", "mxfp8", "group_norm", "context", "calls", "decoding", "census"}
 
 
+def test_a_section_from_a_later_run_is_published_with_its_own_gpu():
+    results = json.loads(report.RESULTS.read_text("utf-8"))
+    rows = copy.deepcopy(results["sections"]["layouts"])
+    rows[0]["forward"]["ours"] *= 2
+    later = report.with_sections_of(results, {"environment": {"gpu": "imaginary GPU"}, "sections": {"layouts": rows}})
+    assert later["sections"] == results["sections"] | {"layouts": rows} != results["sections"]
+    assert report.environment_of(later, "layouts") == {"gpu": "imaginary GPU"}
+    assert report.environment_of(later, "standard") == report.environment_of(results, "standard")
+    with pytest.raises(ValueError, match="lacks some rows"):
+        report.with_sections_of(results, {"environment": {}, "sections": {"layouts": rows[1:]}})
+
+
 def test_the_benchmarks_model_check_sees_a_missing_norm():
     stock, tokens = model.with_uneven_norms(small_model("Qwen3")).bfloat16(), torch.randint(96, (2, 12))
     model.check_against(stock, {"copy": copy.deepcopy(stock)}, tokens)

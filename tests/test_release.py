@@ -20,7 +20,7 @@ from .backends import has_gpu
 from .torch.models import timm
 
 ROOT, DATA = Path(__file__).parent.parent, Path(__file__).with_name("data")
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run(*command, **options):
@@ -134,12 +134,21 @@ def test_every_example_runs_and_every_link_resolves(page, fp8_device):
     for example in re.findall(r"(?s)```python\n(.*?)```", text):
         if "liger_kernel" in example and (fp8_device == "cpu" or not importlib.util.find_spec("liger_kernel")):
             continue  # its kernels need a GPU
+        if "graphed(" in example and fp8_device == "cpu":
+            continue  # it captures a CUDA graph
         if "import timm" in example:
             timm()
         if fp8_device == "cpu":
             example = example.replace("import cupy as cp", "import numpy as cp").replace('"cuda"', '"cpu"')
         exec(compile(example, page.name, "exec"), scope)
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!https?:)([^)#]+)", text))
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{path}#{anchor}"
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_the_docs_show_the_committed_results():

@@ -17,6 +17,7 @@ from .fusing import needs_fusing
 TREE = ast.parse(inspect.getsource(internals))
 # The first version of torch that has it, for what is used only from then on.
 SINCE = {"is_exporting": "2.7", "get_eval_frame_callback": "2.7", "ScalingType": "2.16", "SwizzleType": "2.16"}
+SINCE |= {"_get_fp32_precision_getter": "2.9"}
 
 
 def dotted_names():
@@ -40,7 +41,8 @@ def test_every_name_that_is_written_out():
     names = {name for name in dotted_names() if torch.__version__ >= SINCE.get(name.rpartition(".")[2], "2.6")}
     assert len(names) > 50
     for name in names:
-        resolved(name)
+        if torch.version.cuda or "._cuda_" not in name:
+            resolved(name)
 
 
 def test_the_short_cuts_that_have_a_slower_stand_in():
