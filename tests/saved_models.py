@@ -33,3 +33,16 @@ class Neighbours(nn.Module):
         y, total = ours.add_layer_norm(y, total, (32,), self.weight)
         y = ours.rms_norm(y.transpose(1, 2), (32,), self.weight, axis=1, post_activation="silu")
         return y.transpose(1, 2) + total
+
+
+class Images(nn.Module):
+    """It calls each function, and gives each option, that came with version 0.3."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.table = ours.GroupNorm(2, 4, post_activation="silu"), torch.randn(2, 8)
+
+    def forward(self, x):
+        cos, sin = self.table
+        y = ours.rotary_rms_norm(self.norm(x), cos, sin, (32,), rotary_dim=16, rotate_first=True)
+        return y + x

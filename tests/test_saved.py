@@ -81,12 +81,21 @@ def test_a_patched_model_and_its_report(programs):
     close(output_and_gradient(model, programs["x"]), tuple(programs["results"]["patched"]))
 
 
-@pytest.fixture
-def saved(monkeypatch):
-    """Version 0.2 saved these on the CPU with torch 2.13. Each is a file's bytes, beside an input and the results."""
+def saved_by(version, monkeypatch):
+    """It saved these on the CPU with torch 2.13. Each is a file's bytes, beside an input and the results."""
     monkeypatch.setattr("torch._scaled_mm", scaled_mm)
     with installed("emulator"):
-        yield torch.load(DATA / "saved_by_0.2.pt", weights_only=False)
+        yield torch.load(DATA / f"saved_by_{version}.pt", weights_only=False)
+
+
+@pytest.fixture
+def saved(monkeypatch):
+    yield from saved_by("0.2", monkeypatch)
+
+
+@pytest.fixture
+def saved_by_0_3(monkeypatch):
+    yield from saved_by("0.3", monkeypatch)
 
 
 def opened(data):
@@ -146,3 +155,90 @@ def test_a_block_with_fp8_weights(saved):
     for block in (opened(saved["fp8_weights"]), fresh):
         with ours.te.autocast():
             close(block(saved["x"].bfloat16()), saved["results"]["fp8_weights"])
+
+
+def assert_gives_its_results(module, saved, name, dtype=torch.float32):
+    close(output_and_gradient(module, saved["x"].to(dtype)), tuple(saved["results"][name]))
+
+
+@pytest.mark.parametrize("name", ["group_norm", "te_norm"])
+def test_the_modules_of_0_3(saved_by_0_3, name):
+    if name == "group_norm":
+        fresh = ours.GroupNorm(2, 4, post_activation="silu")
+    else:
+        fresh = ours.te.RMSNorm(32, zero_centered_gamma=True, device="cpu")
+    fresh.load_state_dict(opened(saved_by_0_3[f"{name}_state"]))
+    for module in (opened(saved_by_0_3[name]), fresh):
+        assert_gives_its_results(module, saved_by_0_3, name)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="fusing needs torch 2.7")
+@pytest.mark.parametrize("name", ["replayed", "always", "patched"])
+def test_the_patched_models_of_0_3_and_their_reports(saved_by_0_3, name):
+    """They were patched with cuda_graphs=True, with fuse="always", and with layer_norms and memory_efficient."""
+    model, stock = opened(saved_by_0_3[name]), torch.nn.Sequential(saved_models.Block(), saved_models.Block())
+    stock.load_state_dict(opened(saved_by_0_3[f"{name}_state"]))
+    for each in (model, stock):
+        assert_gives_its_results(each, saved_by_0_3, name)
+    assert type(model[0].first_norm) is not torch.nn.RMSNorm
+    ours.unpatch(model)
+    assert not [name for module in model.modules() for name in vars(module) if "cupy" in name or name == "forward"]
+
+    report = opened(saved_by_0_3[f"{name}_report"])
+    entries = [list(part) for part in (report.patched, report.left, report.fused, report.unfused)]
+    assert entries == saved_by_0_3[f"{name}_entries"]
+    assert (report.share_fused, report.share_replayed) == (saved_by_0_3["results"][f"{name}_share_fused"], 0)
+    assert all(entry.note in str(report) for entry in report.patched + report.fused + report.unfused)
+
+
+@pytest.mark.parametrize("block", ["mlp", "linear"])
+@pytest.mark.parametrize("kind", ["frozen", "trained"])
+def test_both_kinds_of_fp8_weights_of_0_3(saved_by_0_3, kind, block):
+    """Those made under `fp8_model_init` were frozen, and those made under `quantized_model_init` could be trained."""
+    name = f"{kind}_{block}"
+    with ours.te.quantized_model_init():
+        if block == "mlp":
+            fresh = ours.te.LayerNormMLP(32, 16, activation="swiglu", **TE_OPTIONS)
+        else:
+            fresh = ours.te.LayerNormLinear(32, 16, **TE_OPTIONS)
+    fresh.load_state_dict(state := opened(saved_by_0_3[f"{name}_state"]))
+    loaded = opened(saved_by_0_3[name])
+    close(loaded.state_dict(), state, rtol=0, atol=0)
+    assert all(each.requires_grad == (kind == "trained") for each in loaded.parameters())
+    for each in (loaded, fresh):
+        with ours.te.autocast():
+            assert_gives_its_results(each, saved_by_0_3, name, torch.bfloat16)
+    if block == "linear":
+        close(loaded.weight.get_high_precision_init_val(), state["weight"], rtol=0.07, atol=1e-4)
+
+
+def test_delayed_scalings_state_of_0_3(saved_by_0_3):
+    fresh = ours.te.LayerNormMLP(32, 16, activation="swiglu", **TE_OPTIONS)
+    fresh.load_state_dict(opened(saved_by_0_3["delayed_mlp_state"]))
+    for block in (opened(saved_by_0_3["delayed_mlp"]), fresh):
+        with ours.te.autocast(recipe=opened(saved_by_0_3["recipe"])):
+            assert_gives_its_results(block, saved_by_0_3, "delayed_mlp", torch.bfloat16)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch does not open programs that a later torch saved")
+def test_the_exported_programs_of_0_3(saved_by_0_3):
+    assert ours.te  # importing it registers the block's operator
+    names = "exported", "exported_block"
+    program, block = (torch.export.load(io.BytesIO(saved_by_0_3[name])).module() for name in names)
+    assert_gives_its_results(program, saved_by_0_3, "exported")
+    close(block(saved_by_0_3["x"].bfloat16()), saved_by_0_3["results"]["exported_block"])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch does not open programs that a later torch saved")
+@pytest.mark.parametrize(("name", "results"), [("traced", "exported"), ("scripted", "scripted")])
+@needs_torchscript
+def test_the_torchscript_of_0_3(saved_by_0_3, name, results):
+    assert_gives_its_results(torch.jit.load(io.BytesIO(saved_by_0_3[name])), saved_by_0_3, results)
+
+
+@needs_torchscript
+def test_a_module_of_0_1_can_be_scripted():
+    """TorchScript sees only an instance's own attributes, and 0.1's have no `axis`."""
+    saved = torch.load(DATA / "saved_by_0.1.pt", weights_only=False)
+    for name in ("RMSNorm", "LayerNorm"):
+        close(torch.jit.script(saved["modules"][name])(saved["x"]), saved["outputs"][name])
