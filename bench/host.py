@@ -14,10 +14,11 @@ import torch.nn.functional as F
 
 import cupy_rmsnorm
 import cupy_rmsnorm.torch as ours
+from cupy_rmsnorm._arrays.run import run
 from cupy_rmsnorm._runtime.compiler import cupy
 
 from .section import Bar, Rows, Section, Table
-from .timing import TURNS, host_microseconds
+from .timing import TURNS, elapsed_turns, host_microseconds
 from .workloads import EPS
 
 SHAPE, CHAIN = (8, 28, 1024), 20
@@ -128,6 +129,35 @@ def _from_cupy() -> dict[str, Any]:
     return {"against": "the formula in CuPy", "limit": 1 / 3, **host_microseconds(calls, 100)}
 
 
+def _checked_from_cupy(direction: str) -> dict[str, Any]:
+    """What it costs that a forward is remembered, or that a backward is checked against it."""
+    x, weight = cupy().ones(SHAPE, "float32"), cupy().ones(SHAPE[-1], "float32")
+    function: Any = getattr(cupy_rmsnorm, f"rms_norm_{direction}")
+    arrays = (x, weight) if direction == "forward" else (x, x, cupy_rmsnorm.rms_norm_forward(x, weight)[1], weight)
+
+    def unchecked(*args: object, **kwargs: object) -> object:
+        request = function.__wrapped__(*args, **kwargs)
+        return request.returned(run(request.options, request.arrays, request.results, request.labels))
+
+    calls: dict[str, Any] = {
+        "ours": functools.partial(function, *arrays),
+        "other": functools.partial(unchecked, *arrays),
+    }
+    return {"against": "the call without the check", "limit": 1.1, **host_microseconds(calls, 100)}
+
+
+def _vjp_from_cupy(shape: tuple[int, ...]) -> dict[str, Any]:
+    """Both directions, until the device has finished them."""
+    x, weight = cupy().ones(shape, "float16"), cupy().ones(shape[-1], "float16")
+
+    def steps(copy: bool) -> None:
+        for _ in range(CHAIN):
+            cupy_rmsnorm.vjp(cupy_rmsnorm.rms_norm, x, weight, copy=copy)[1](x)
+
+    times = elapsed_turns({"ours": lambda: steps(copy=True), "other": lambda: steps(copy=False)}, TURNS)
+    return {"against": "copy=False", "limit": None, **{name: min(each) / CHAIN for name, each in times.items()}}
+
+
 def _first_call() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
@@ -159,6 +189,10 @@ SECTION = Section(
         "compiled forward plus backward, each of that chain": functools.partial(_compiled, True),
         "forward from CuPy, float32": _from_cupy,
         "forward from CuPy, a new row count on every call": _unseen_from_cupy,
+        "rms_norm_forward from CuPy": functools.partial(_checked_from_cupy, "forward"),
+        "rms_norm_backward from CuPy": functools.partial(_checked_from_cupy, "backward"),
+        "vjp and its backward from CuPy, float16": functools.partial(_vjp_from_cupy, SHAPE),
+        "the same at 16384 × 4096, in elapsed time": functools.partial(_vjp_from_cupy, (16384, 4096)),
         "first call, with an empty kernel cache": _first_call,
     },
     _table,

@@ -105,6 +105,23 @@ def test_jax(platform):
             jax.jit(rms_norm)(x)
 
 
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_jax_can_donate_an_input_at_once(platform):
+    jax = pytest.importorskip("jax")
+    overwrite = jax.jit(lambda x: x * 0 + 7, donate_argnums=0)
+    with jax.default_device(jax.devices(platform)[0]):
+        for turn in range(30):
+            x = jax.numpy.asarray(X) + 0
+            if platform == "gpu" and turn % 10 == 9:  # the kernel is then still waiting when x is donated
+                with torch.cuda.stream(torch.cuda.ExternalStream(compiler.cupy().cuda.get_current_stream().ptr)):
+                    torch.cuda._sleep(DELAY)
+            y = rms_norm(x)
+            if turn % 2 == 0:
+                y.block_until_ready()
+            assert (overwrite(x) == 7).all()
+            assert_close(y, reference.rms_norm(X), ulps=2)
+
+
 @pytest.mark.gpu
 def test_kinds_mix_with_their_streams_ordered():
     cupy = compiler.cupy()

@@ -232,6 +232,17 @@ with torch.cuda.stream(side := torch.cuda.Stream()):
     graph.replay()
     assert [round(value, 4) for value in dx.tolist()] == [0.2434, 0.1217, 0, -0.1217]
 """
+# The process ends while a thread of ours waits to release another library's array.
+ENDS_WITH_WORK_PENDING = """
+import torch, cupy_rmsnorm
+class Foreign:
+    tensor = torch.ones(4, device="cuda")
+    __dlpack__, __dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+cupy_rmsnorm.rms_norm(Foreign())
+for _ in range(300):
+    torch.cuda._sleep(5_000_000)
+    cupy_rmsnorm.rms_norm(Foreign())
+"""
 
 
 def start(program, **environment):
@@ -244,7 +255,7 @@ def test_fresh_processes(tmp_path):
     processes = [start(EVERY_DTYPE, CUPY_CACHE_DIR=str(tmp_path), CUDA_PATH="", CUDA_HOME="") for _ in range(4)]
     # Even root can neither write into the first folder nor make the second.
     processes += [start(EVERY_DTYPE, CUPY_CACHE_DIR=folder) for folder in ("/proc", "/proc/missing")]
-    for process in [*processes, start(FIRST_BACKWARD), start(FIRST_CALLS_CAPTURED)]:
+    for process in [*processes, *map(start, (FIRST_BACKWARD, FIRST_CALLS_CAPTURED, ENDS_WITH_WORK_PENDING))]:
         errors = process.communicate()[1]
         assert process.returncode == 0, errors
     assert list(tmp_path.iterdir())

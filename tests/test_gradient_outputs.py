@@ -20,12 +20,15 @@ def same(found, wanted, tolerance=0):
 def test_given_arrays_get_the_gradients(backend):
     x, dy, dtotal, weight, scale = arrays(backend, *[(2, 300, 132)] * 3, (132,), (2, 1, 132))
     _, total, rstd = rms.add_rms_norm_forward(x, dy, weight)
+    _, scaled, _, scaled_rstd = rms.add_modulated_norm_forward(x, dy, scale, weight, x_scale=scale)
 
     def plain(**out):
         return rms.add_rms_norm_backward(dy, dtotal, total, rstd, weight, **out)
 
     def modulated(**out):
-        return rms.add_modulated_norm_backward(dy, None, total, None, rstd, scale, weight, x=x, x_scale=scale, **out)
+        return rms.add_modulated_norm_backward(
+            dy, None, scaled, None, scaled_rstd, scale, weight, x=x, x_scale=scale, **out
+        )
 
     for backward in (plain, modulated):
         wanted, earlier = backward(), backward()
@@ -42,7 +45,7 @@ def test_given_arrays_get_the_gradients(backend):
 
 def test_what_cannot_be_written_is_refused_by_name(native):
     x, dy, weight, wide = arrays(native, (4, 8), (4, 8), (8,), (16,))
-    rstd, kept = rms.rms_norm_forward(x)[1], to_numpy("", dy).copy()
+    rstd, kept = rms.rms_norm_forward(x, weight)[1], to_numpy("", dy).copy()
     for out, message in (
         (dy, "out.dx overlaps dy; an output must be separate$"),
         ((None, weight, None), "out.dweight overlaps weight"),

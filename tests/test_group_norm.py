@@ -163,6 +163,20 @@ def test_hard_groups_beside_each_other(kernels, layouts):
     check(kernels, case, arrays)
 
 
+@pytest.mark.parametrize(
+    ("shape", "layouts"), [((4, 6, 5, 7), LAST), ((4, 6, 5, 7), {"x": "ragged"}), ((4, 600, 3), {})], ids=str
+)
+def test_float64_groups_whose_squares_leave_the_range(native_or_emulated, shape, layouts):
+    """A power of two changes neither y nor any rounding, so each group is compared with its plain self."""
+    case = Groups(shape, 2, "float64", options={"eps": 0.0}, layouts=layouts)
+    arrays = case.arrays()
+    factors = 2.0 ** np.array([[531, 0], [0, -560], [1000, 531], [0, 0]])
+    for_channels = factors.repeat(shape[1] // 2, 1).reshape(*shape[:2], *[1] * (len(shape) - 2))
+    found = compute(native_or_emulated, case, arrays | {"x": arrays["x"] * for_channels})
+    found |= {"mean": found["mean"] / factors, "rstd": found["rstd"] * factors, "dx": found["dx"] * for_channels}
+    assert_right(found, case, arrays)
+
+
 @both_layouts
 def test_a_constant_group_gives_the_bias_and_a_nan_stays_in_its_group(kernels, layouts):
     case = Groups((3, 8, 50, 48), 2, "float32", layouts=layouts)

@@ -24,7 +24,7 @@ def quantised(y, fp8="e4m3", size=32):
         else:
             byte = 255 if math.isnan(largest) else 254
         scales.append(byte)
-        data.append(block * (1 if byte == 0 else math.nan if byte == 255 else 2.0 ** (127 - byte)))
+        data.append(block * (math.nan if byte == 255 else 2.0 ** (127 - byte)))
     data = np.clip(data, -limit, limit).astype(FORMATS[fp8]).astype(np.float64).reshape(y.shape)
     return data, np.uint8(scales).reshape(*y.shape[:-1], y.shape[-1] // size)
 
@@ -84,6 +84,13 @@ def test_the_ends_of_the_range(backend):
     found = rms_norm_fp8(backend.put(np.zeros_like(y)), None, backend.put(y), block_size=32, scale_format="e8m0")
     assert backend.get(found.scale)[:, 0].tolist() == [127, 128, 121, 0, 0, 0, 1, 247, 254, 255]
     np.testing.assert_array_equal(backend.get(found.data).view(FORMATS["e4m3"]).astype(np.float64), quantised(y)[0])
+
+
+def test_a_block_of_tiny_values_keeps_them(backend):
+    y = 1e-36 * np.linspace(1, 0.1, 32, dtype=np.float32)[None]
+    found = rms_norm_fp8(backend.put(np.zeros_like(y)), None, backend.put(y), block_size=32, scale_format="e8m0")
+    assert backend.get(found.scale).tolist() == [[0]]
+    np.testing.assert_allclose(backend.get(found.data).view(FORMATS["e4m3"]).astype(float) * 2.0**-127, y, rtol=1 / 16)
 
 
 def test_blocks_of_32_with_float32_scales_and_the_reference(backend):

@@ -43,11 +43,13 @@ def gated_rms_norm_backward(
     dy: AnyArray, x: Array, gate: AnyArray, rstd: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *,
     axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once", activation: Activation = "silu",
     gate_first: bool = False, out: AnyArray = None,
+    eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[GatedGradients[Array]]:
     """The gradients of `gated_rms_norm`."""
     return backward(
         GatedGradients, {"x": x, "dy": dy, "gate": gate, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, activation=activation, gate_first=gate_first,
         out=out,
+        eps=eps, out_dtype=out_dtype,
     )
 # fmt: on

@@ -53,10 +53,12 @@ def group_norm_forward(
 def group_norm_backward(
     dy: AnyArray, x: Array, groups: int, mean: AnyArray, rstd: AnyArray, weight: AnyArray = None, bias: AnyArray = None,
     *, channel_axis: int = 1, post_activation: PostActivation | None = None, out: AnyArray = None,
+    eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[Gradients[Array]]:
     """The gradients of `group_norm`."""
     return backward(
         Gradients, {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias},
         groups=groups, axis=_one_axis(channel_axis), centered=True, post_activation=post_activation, out=out,
+        eps=eps, out_dtype=out_dtype,
     )
 # fmt: on

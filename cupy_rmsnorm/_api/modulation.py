@@ -50,12 +50,14 @@ def modulated_norm_backward(
     dy: AnyArray, x: Array, mean: AnyArray, rstd: AnyArray, scale: AnyArray, shift: AnyArray = None,
     weight: AnyArray = None, bias: AnyArray = None, *, centered: bool = False, stepwise: bool = False, axis: Axis = -1,
     weight_offset: float = 0.0, rounding: Rounding = "once", out: AnyArray = None,
+    eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[ModulatedGradients[Array]]:
     """The gradients of `modulated_norm`."""
     return backward(
         ModulatedGradients,
         {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "gain": scale, "shift": shift, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, centered=centered, stepwise=stepwise, out=out,
+        eps=eps, out_dtype=out_dtype,
     )
 
 
@@ -100,6 +102,7 @@ def add_modulated_norm_backward(
     shift: AnyArray = None, weight: AnyArray = None, bias: AnyArray = None, *, x: AnyArray = None,
     x_scale: AnyArray = None, centered: bool = False, stepwise: bool = False, axis: Axis = -1,
     weight_offset: float = 0.0, rounding: Rounding = "once", dx_dtype: DType = None, out: AnyArray = None,
+    eps: float = 1e-6, out_dtype: DType = None, residual_dtype: DType = None,
 ) -> ArrayRequest[AddModulatedGradients[Array]]:
     """The gradients of `add_modulated_norm`. Pass None as dy or dtotal for an output that went unused.
 
@@ -111,5 +114,6 @@ def add_modulated_norm_backward(
         {"x": total, "dy": dy, "dtotal": dtotal, "branch": x, "mean": mean, "rstd": rstd, **parameters}, "total",
         axis=axis, weight_offset=weight_offset, rounding=rounding, dx_dtype=dx_dtype, centered=centered,
         stepwise=stepwise, out=out,
+        eps=eps, out_dtype=out_dtype, residual_dtype=residual_dtype,
     )
 # fmt: on

@@ -56,6 +56,7 @@ def rms_norm_backward(
     dy: AnyArray, x: Array, rstd: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1,
     weight_offset: float = 0.0, rounding: Rounding = "once", post_activation: PostActivation | None = None,
     out: AnyArray = None,
+    eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[Gradients[Array]]:
     """The gradients of `rms_norm`, each with its argument's shape and dtype.
 
@@ -65,6 +66,7 @@ def rms_norm_backward(
         Gradients, {"x": x, "dy": dy, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding,
         post_activation=post_activation, out=out,
+        eps=eps, out_dtype=out_dtype,
     )
 
 
@@ -101,11 +103,13 @@ def layer_norm_backward(
     dy: AnyArray, x: Array, mean: AnyArray, rstd: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *,
     axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once",
     post_activation: PostActivation | None = None, out: AnyArray = None,
+    eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[Gradients[Array]]:
     """The gradients of `layer_norm`."""
     return backward(
         Gradients, {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, centered=True,
         post_activation=post_activation, out=out,
+        eps=eps, out_dtype=out_dtype,
     )
 # fmt: on

@@ -48,6 +48,7 @@ def add_rms_norm_backward(
     dy: AnyArray, dtotal: AnyArray, total: Array, rstd: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *,
     axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once", dx_dtype: DType = None,
     out: AnyArray = None,
+    eps: float = 1e-6, out_dtype: DType = None, residual_dtype: DType = None,
 ) -> ArrayRequest[AddGradients[Array]]:
     """The gradients of `add_rms_norm`. Pass None as dy or dtotal for an output that went unused.
 
@@ -56,6 +57,7 @@ def add_rms_norm_backward(
     return backward(
         AddGradients, {"x": total, "dy": dy, "dtotal": dtotal, "rstd": rstd, "weight": weight, "bias": bias}, "total",
         axis=axis, weight_offset=weight_offset, rounding=rounding, dx_dtype=dx_dtype, out=out,
+        eps=eps, out_dtype=out_dtype, residual_dtype=residual_dtype,
     )
 
 
@@ -93,11 +95,13 @@ def add_layer_norm_backward(
     dy: AnyArray, dtotal: AnyArray, total: Array, mean: AnyArray, rstd: AnyArray, weight: AnyArray = None,
     bias: AnyArray = None, *, axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once",
     dx_dtype: DType = None, out: AnyArray = None,
+    eps: float = 1e-6, out_dtype: DType = None, residual_dtype: DType = None,
 ) -> ArrayRequest[AddGradients[Array]]:
     """The gradients of `add_layer_norm`, as `add_rms_norm_backward` gives them."""
     return backward(
         AddGradients,
         {"x": total, "dy": dy, "dtotal": dtotal, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias}, "total",
         axis=axis, weight_offset=weight_offset, rounding=rounding, dx_dtype=dx_dtype, centered=True, out=out,
+        eps=eps, out_dtype=out_dtype, residual_dtype=residual_dtype,
     )
 # fmt: on

@@ -56,11 +56,13 @@ def rotary_rms_norm_backward(
     bias: AnyArray = None, *, interleaved: bool = False, rotary_dim: int | None = None, stepwise: bool = False,
     axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once", out: AnyArray = None,
     rotate_first: bool = False,
+    eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[Gradients[Array]]:
     """The gradients of `rotary_rms_norm`. The tables have none."""
     return backward(
         Gradients, {"x": x, "dy": dy, "cos": cos, "sin": sin, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, interleaved=interleaved, rotary_dim=rotary_dim,
         stepwise=stepwise, out=out, rotate_first=rotate_first,
+        eps=eps, out_dtype=out_dtype,
     )
 # fmt: on

@@ -1,10 +1,13 @@
 """A function's result together with its backward."""
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from .._arrays.copies import copy_of
+from .._spec.options import one_of
 from . import gate, groups, modulation, plain, residual, rotation
 
 
@@ -28,21 +31,30 @@ def _pairs_in(module: ModuleType) -> Iterator[tuple[Callable[..., Any], _Pair]]:
 
 _MODULES = (gate, groups, modulation, plain, residual, rotation)
 _PAIRS = {function: pair for module in _MODULES for function, pair in _pairs_in(module)}
+_READ_ARRAYS = ("x", "total", "gate", "cos", "sin", "weight", "bias", "scale", "x_scale")  # backward's parameters
 
 
-def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
+def vjp(
+    function: Callable[..., Any], /, *args: Any, copy: bool = True, **kwargs: Any
+) -> tuple[Any, Callable[..., Any]]:
     """(function(*args, **kwargs), backward), where `backward(dy)` gives the gradients with the same options.
 
-    `function` is one of the array functions, such as `rms_norm`. The gradients are those that its `_backward` returns,
-    and `backward` takes that one's `out`. After a residual add the result is (y, total), and the call is
-    `backward(dy, dtotal)`, with None for one that went unused.
+    `function` is one of the array functions, such as `rms_norm`, or a `functools.partial` of one. The gradients are
+    those that its `_backward` returns, and `backward` takes that one's `out`. After a residual add the result is
+    (y, total), and the call is `backward(dy, dtotal)`, with None for one that went unused.
 
-    `backward` keeps the arguments and the total, not copies of them: change none of them before it has run.
+    `backward` keeps copies of the arrays that it reads, so the arguments and the total may be changed in place. With
+    `copy=False` it keeps those arrays themselves, which must then not change until it has run.
     """
+    copy = one_of("copy", copy, (False, True))
+    while isinstance(function, functools.partial):
+        args, kwargs = (*function.args, *args), function.keywords | kwargs
+        function = function.func
     if not any(function is each for each in _PAIRS):
         known = ", ".join(sorted(each.__name__ for each in _PAIRS))
         raise TypeError(
-            f"function is {getattr(function, '__name__', function)!r}; it must be one of cupy_rmsnorm's {known}"
+            f"function is {getattr(function, '__name__', function)!r}; it must be one of cupy_rmsnorm's {known}, "
+            "or a functools.partial of one"
         )
     forward, backward, signature, backwards_names = _PAIRS[function]
     given = signature.bind(*args, **kwargs).arguments
@@ -58,6 +70,8 @@ def vjp(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any
     if has_total and given.get("x_scale") is None:
         del kept["x"]  # backward reads the total, and needs x only for x_scale's gradient
     kept = {name: value for name, value in kept.items() if name in backwards_names}
+    if copy:
+        kept |= {name: copy_of(name, kept[name]) for name in _READ_ARRAYS if kept.get(name) is not None}
 
     def gradients(dy: Any, *, out: Any = None) -> Any:
         return backward(dy, **kept, out=out)

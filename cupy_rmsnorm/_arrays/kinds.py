@@ -96,7 +96,7 @@ class CupyKind(Kind):
 
 
 class ForeignKind(Kind):
-    """Any DLPack array, such as JAX's. It runs on CuPy's stream, and results are allocated by CuPy or NumPy."""
+    """Any DLPack array. It runs on CuPy's stream, and results are allocated by CuPy or NumPy."""
 
     def device(self, label: str, array: Any) -> int:
         kind, index = array.__dlpack_device__()
@@ -138,6 +138,19 @@ class ForeignKind(Kind):
             # Importing any CuPy array makes the library's stream wait for CuPy's.
             with driver.on_device(device):
                 namespace.from_dlpack(cupy().empty(1, np.float32))
+
+
+class JaxKind(ForeignKind):
+    """JAX cannot donate an array while a capsule of it lives. So we keep the array, and make JAX wait for our work."""
+
+    def view(self, label: str, array: Any, stream: int) -> ArrayView:
+        return super().view(label, array, stream)._replace(owner=array)
+
+    def wait_for_cupy(self, device: int) -> None:
+        """JAX runs a GPU's computations in order, and one that reads an imported array waits for CuPy's stream."""
+        jax = sys.modules["jax"]
+        with driver.on_device(device), jax.ensure_compile_time_eval():
+            jax.numpy.negative(jax.numpy.from_dlpack(cupy().empty(1, np.float32)))
 
 
 class InterfaceKind(ForeignKind):
@@ -218,12 +231,18 @@ class TorchKind(ForeignKind):
             sys.modules["torch"].autograd.graph.increment_version(array)
 
 
-NUMPY, CUPY, FOREIGN, INTERFACE, TORCH = Kind(), CupyKind(), ForeignKind(), InterfaceKind(), TorchKind()
+NUMPY, CUPY, TORCH = Kind(), CupyKind(), TorchKind()
+FOREIGN, JAX, INTERFACE = ForeignKind(), JaxKind(), InterfaceKind()
 _by_type: dict[type, Kind] = {}
 
 
 def kind_of(label: str, array: object) -> Kind:
     return _by_type.get(type(array)) or _find_kind(label, array)
+
+
+def shape_of(label: str, array: object) -> tuple[int, ...]:
+    kind = kind_of(label, array)
+    return kind.view(label, array, kind.stream(kind.device(label, array))).shape
 
 
 def to_numpy(label: str, array: Any) -> Any:
@@ -253,6 +272,8 @@ def _find_kind(label: str, array: object) -> Kind:
             return _by_type.setdefault(type(array), kind)
     if type(array).__name__.endswith("Tracer"):
         raise TypeError(f"{label} is being traced by JAX; use cupy_rmsnorm.jax inside jit, grad and vmap")
+    if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
+        return _by_type.setdefault(type(array), JAX)
     # Through DLPack, Numba's stream could not be made to wait for a write.
     is_numbas = type(array).__module__.startswith("numba")
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__") and not is_numbas:

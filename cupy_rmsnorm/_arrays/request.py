@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from .._spec.operands import ARGUMENTS, OPERANDS
-from .._spec.options import Options, checked_options
+from .._spec.options import Options, backward_options, checked_options
+from . import forwards
 from .run import run
 
 _P = ParamSpec("_P")
@@ -37,7 +38,7 @@ def backward(
     kind: type[NamedTuple], arrays: Mapping[str, object], x_label: str = "x", out: object = None, **options: object
 ) -> ArrayRequest[Any]:
     """`kind` is the named tuple of gradients. Each is computed unless its operand is None."""
-    checked, names = checked_options(**options), _gradient_names(kind)
+    checked, names = backward_options(**options), _gradient_names(kind)
     require(arrays, "rstd", "gate", "cos", "sin")
     if checked.centered:
         require(arrays, "mean")
@@ -94,6 +95,12 @@ def answered(ask: Callable[_P, ArrayRequest[_R]]) -> Callable[_P, _R]:
     @functools.wraps(ask)
     def function(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         request = ask(*args, **kwargs)
-        return request.returned(run(request.options, request.arrays, request.results, request.labels))
+        options, arrays, results = request.options, request.arrays, request.results
+        if "rstd" in arrays:
+            forwards.check(options, arrays, request.labels)
+        found = run(options, arrays, results, request.labels)
+        if "rstd" in results:
+            forwards.remember(options, arrays, found)
+        return request.returned(found)
 
     return function

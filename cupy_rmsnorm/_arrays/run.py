@@ -14,7 +14,7 @@ from .._spec.operands import ARGUMENTS
 from .._spec.options import Options
 from .._spec.overlap import OverlapCheck, view_at
 from . import streams
-from .kinds import FOREIGN, INTERFACE, ArrayView, Kind, kind_of
+from .kinds import FOREIGN, INTERFACE, JAX, ArrayView, Kind, kind_of
 
 prepared = devices.Cache()
 
@@ -53,7 +53,7 @@ def run(
             call = prepared.keep(key, _ArrayCall(signature, geometry, kinds, device))
         found = call(geometry, addresses, stream, views)
 
-    if home is FOREIGN:
+    if home is FOREIGN or home is JAX:
         found = {name: FOREIGN.hand_back(result, x, device) for name, result in found.items()}
     for name in results:
         if name in kinds:
@@ -85,7 +85,8 @@ class _ArrayCall:
         self._home, self._device = home, _ = kinds["x"], device
         self._guests = set(kinds.values()) - {home}
         self._has_own_streams = INTERFACE in kinds.values()
-        self._borrows = device != HOST and (FOREIGN in kinds.values() or self._has_own_streams)
+        self._has_jax = JAX in kinds.values()
+        self._borrows = device != HOST and (FOREIGN in kinds.values() or self._has_jax or self._has_own_streams)
         self._call = PreparedCall(
             signature,
             [name for name, _ in signature.problem(geometry).fresh],
@@ -113,8 +114,11 @@ class _ArrayCall:
         launch(addresses, stream)
         for other in others:
             streams.wait(other, stream, device)
-        if self._borrows:
+        # During a capture nothing runs, and a graph's inputs are its caller's to keep.
+        if self._borrows and not streams.is_capturing(stream):
             streams.keep_alive(views, stream, device)
+            if self._has_jax:
+                JAX.wait_for_cupy(device)
         return found
 
 

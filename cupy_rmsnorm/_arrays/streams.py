@@ -2,8 +2,7 @@
 
 import functools
 import os
-import queue
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from .._runtime import driver
@@ -23,11 +22,12 @@ def keep_alive(owners: object, stream: int, device: int) -> None:
     """Hold `owners` until the stream gets this far. Their library knows nothing of our stream."""
     cuda = cupy().cuda
     with driver.on_device(device):
-        if is_capturing(stream):
-            return  # nothing runs now, and a graph's inputs are its caller's to keep
         event = cuda.Event(block=True, disable_timing=True)
         cuda.runtime.eventRecord(event.ptr, stream)
-    _pending(os.getpid()).put((event, device, owners))
+    try:
+        _releasing_thread(os.getpid()).submit(_release_when_done, [event, owners], device)
+    except RuntimeError:  # the main thread has ended, and Python starts no more work on other threads
+        event.synchronize()
 
 
 def is_capturing(stream: int) -> bool:
@@ -49,16 +49,12 @@ class GraphMemory:
 
 
 @functools.cache
-def _pending(process: int) -> "queue.SimpleQueue[Any]":
-    pending: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    threading.Thread(target=_release_when_done, args=(pending,), name="cupy_rmsnorm-release", daemon=True).start()
-    return pending
+def _releasing_thread(process: int) -> ThreadPoolExecutor:
+    """Python waits for it at exit. A daemon thread that is stopped inside C++ code aborts the process."""
+    return ThreadPoolExecutor(1, "cupy_rmsnorm-release")
 
 
-def _release_when_done(pending: "queue.SimpleQueue[Any]") -> None:
-    with driver.beside_capture():
-        while True:
-            event, device, owners = pending.get()
-            cupy().cuda.runtime.setDevice(device)
-            event.synchronize()
-            del event, owners
+def _release_when_done(event_and_owners: list[Any], device: int) -> None:
+    with driver.on_device(device), driver.beside_capture():
+        event_and_owners[0].synchronize()
+        event_and_owners.clear()  # here, since freeing them calls CUDA too

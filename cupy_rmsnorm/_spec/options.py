@@ -105,6 +105,16 @@ def checked_options(**given: object) -> Options:
     return _checked.__wrapped__(**given)
 
 
+def backward_options(**given: object) -> Options:
+    """Backward takes all of its forward's options. Those that only shaped the forward's results are dropped."""
+    return _without_forwards_own(checked_options(**given))
+
+
+@functools.lru_cache(maxsize=256)
+def _without_forwards_own(options: Options) -> Options:
+    return options._replace(eps=None, out_dtype=None, residual_dtype=None)
+
+
 def integers(name: str, value: Any) -> tuple[int, ...]:
     """An int, or a sequence of them, as a tuple."""
     items = value if isinstance(value, Sequence) or np.ndim(value) == 1 else (value,)

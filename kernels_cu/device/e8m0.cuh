@@ -18,9 +18,9 @@ template <int kFirst, int kEnd, class T, int N> DEVICE u32 e8m0_for(const Vector
   return bits > 0x7f800000 ? 255 : bits == 0x7f800000 ? 254 : byte < 0 ? 0 : byte;
 }
 
-// What the values are multiplied by. As in Transformer Engine, those of the least scale stay as they are, and vanish.
+// What the values are multiplied by.
 DEVICE float e8m0_inverse(u32 byte) {
-  return float_from(byte == 0 ? 0x3f800000 : byte == 255 ? 0x7fffffff : byte == 254 ? 0x400000 : (254 - byte) << 23);
+  return float_from(byte == 255 ? 0x7fffffff : byte == 254 ? 0x400000 : (254 - byte) << 23);
 }
 
 // Where a block-scaled GEMM finds the scale of a row's n-th block: in tiles of 128 rows and 4 blocks.

@@ -134,9 +134,10 @@ def _by_e8m0(formula: Formula[Values], blocks: Values, largest: Values, limit: f
     is_nan, is_infinite = largest != largest, operator.eq(largest, math.inf)
     byte = formula.clip(formula.exponent_above(largest, limit) + _E8M0_BIAS, 0)
     byte = formula.where(formula.is_zero(largest), 0, formula.where(is_infinite, _E8M0_LARGEST, byte))
-    # Twice the inverse, which is never subnormal.
-    doubled = formula.where(formula.is_zero(byte), 2, formula.power_of_two(-byte + (_E8M0_BIAS + 1)))
-    return blocks * formula.where(is_nan, math.nan, doubled) * 0.5, formula.where(is_nan, _E8M0_NAN, byte)
+    # The largest scale's inverse is no normal number of float32, so it is applied as twice that, and a half.
+    inverse = formula.power_of_two(-formula.clip(byte, 0, _E8M0_LARGEST - 1) + _E8M0_BIAS)
+    halving = formula.where(operator.eq(byte, _E8M0_LARGEST), 0.5, formula.ones_like(inverse))
+    return blocks * formula.where(is_nan, math.nan, inverse) * halving, formula.where(is_nan, _E8M0_NAN, byte)
 
 
 def _in_tiles(formula: Formula[Values], scales: Values) -> Values:

@@ -138,6 +138,6 @@ def untiled(scales: Tensor, rows: int, cols: int) -> Tensor:
 
 def mx_restored(data: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """From untiled scales. It is exact in bfloat16 and float32, but at the ends of their range."""
-    # A scale's byte is a bfloat16's exponent. The values of 0 are zeros, and those of 255 are NaN.
-    factors = (scales.to(torch.int16) << 7).view(torch.bfloat16).to(dtype)
+    # A scale's byte is a bfloat16's exponent. Byte 0 is the subnormal 2⁻¹²⁷, and the values of 255 are NaN.
+    factors = (scales.to(torch.int16) << 7).clamp_min(1 << 6).view(torch.bfloat16).to(dtype)
     return (data.to(dtype).reshape(*scales.shape, MX_BLOCK) * factors.unsqueeze(-1)).flatten(-2)
