@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import cupy_rmsnorm
 import cupy_rmsnorm.torch as ours
 
 from .hub_models import built, generate, token_ids
@@ -19,7 +20,7 @@ from .section import Bar, Rows, Section, Table
 from .timing import besides_compiling, elapsed_turns, median_milliseconds, median_ratio, wait_for_turn
 from .variants import FUSED, STOCK
 
-REPLAYED, STOCKS_BEST, STEADY = "cuda_graphs=True", "stock, cuDNN's attention off", "its replays alone"
+REPLAYED, STOCKS_BEST, WHOLE = "cuda_graphs=True", "stock, cuDNN's attention off", "the same, with the prompt and the recording"
 TOKENS, _STOCKS_TOKENS, _TURNS = 256, 12, 3
 STATIC = "Qwen3-0.6B, static cache, compiled"
 _SHORT_CALLS = (1, 2, 3, 4, 8)
@@ -122,17 +123,18 @@ def _check_logits(replayed: Any, stock: Any, request: Request) -> None:
 
 
 def _race(request: Request) -> dict[str, Any]:
-    """Our time is the whole call's, with its prompt and its recording. Stock's is that of its decoding steps alone."""
+    """A token's time is that of the steps after a call's first few. `_costs` holds what those first ones take."""
     replayed, stock, report = _twins(request.model, request.has_lora)
     _check_logits(replayed, stock, request)
     caller = Caller(request)
-    times: dict[str, list[float]] = {REPLAYED: [], STEADY: [], STOCKS_BEST: [], STOCK: []}
-    caller.call(replayed, 8)
+    times: dict[str, list[float]] = {REPLAYED: [], WHOLE: [], STOCKS_BEST: [], STOCK: []}
+    with cupy_rmsnorm.warm_up():
+        caller.call(replayed, 8)
     wait_for_turn()
     for _ in range(_TURNS):
         whole, clock = caller.call(replayed, TOKENS)
-        times[REPLAYED].append(whole / TOKENS)
-        times[STEADY].append(clock.milliseconds_a_token(after=4))
+        times[REPLAYED].append(clock.milliseconds_a_token(after=4))
+        times[WHOLE].append(whole / TOKENS)
         with _without_cudnns_attention():
             times[STOCKS_BEST].append(caller.call(stock, _STOCKS_TOKENS)[1].milliseconds_a_token(after=1))
         times[STOCK].append(caller.call(stock, _STOCKS_TOKENS)[1].milliseconds_a_token(after=1))
@@ -216,7 +218,7 @@ def _bars(rows: Rows) -> Iterator[Bar]:
 
 
 def _table(rows: Rows) -> Table:
-    names = (STOCK, STOCKS_BEST, REPLAYED, STEADY)
+    names = (STOCK, STOCKS_BEST, REPLAYED, WHOLE)
     yield ["ms a token", *names, "speed over stock's best"]
     for row in rows:
         if row["name"] == STATIC:

@@ -50,16 +50,13 @@ class Decoder:
         recording = self._recording
         if recording is None or recording.is_full:
             return self._rehearse(kwargs, REHEARSED)
-        if not recording.serves(kwargs):
-            self._changes += 1
-            if self._changes > _FREE_CHANGES + self.counts[REPLAYED] // _REPLAYS_THAT_PAY:
-                raise NotReplayed("the model, its arguments or torch's flags kept changing during the call")
-            return self._rehearse(kwargs, _AFTER_A_CHANGE)
-        if not recording.is_captured:
-            recording.capture()
-        output = recording.replay(kwargs)
-        self.counts[REPLAYED] += 1
-        return output
+        if (output := recording.replay(kwargs)) is not None:
+            self.counts[REPLAYED] += 1
+            return output
+        self._changes += 1
+        if self._changes > _FREE_CHANGES + self.counts[REPLAYED] // _REPLAYS_THAT_PAY:
+            raise NotReplayed("the model, its arguments or torch's flags kept changing during the call")
+        return self._rehearse(kwargs, _AFTER_A_CHANGE)
 
     def _rehearse(self, kwargs: dict[str, Any], reason: str) -> Any:
         steps_left = self._most_steps - self.counts.total()

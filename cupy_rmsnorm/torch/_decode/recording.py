@@ -32,10 +32,6 @@ class Recording:
     def is_full(self) -> bool:
         return self._room.steps_left == 0
 
-    @property
-    def is_captured(self) -> bool:
-        return self._launch is not None
-
     def rehearse(self, kwargs: dict[str, Any], steps_left: int) -> Any:
         """Runs the step eagerly, which lets blocks be traced and libraries plan. A capture allows neither."""
         eligibility.check_model(self._model)
@@ -44,9 +40,10 @@ class Recording:
             self._arguments = Arguments(kwargs, self._room, inspect.signature(self._model.forward).parameters)
             self._padding_stays_in_front = self._arguments.pads_only_in_front() and _appends_to_its_mask(self._model)
             with self._room.undoing_on_failure():
-                step = Step(self._padding_stays_in_front, is_rehearsal=True)
+                step = Step(self._padding_stays_in_front)
                 output = self._run(step)
                 self._room.check_mask_values(step.masks)
+                self._mask_count = len(step.masks)
                 self._snapshot = Snapshot(self._model, self._arguments.others, self._room.host_tensors, step.namespaces)
                 result = self._copy_of(output)
         except Exception as error:  # if the call itself is at fault, the model's own forward will say so
@@ -54,24 +51,32 @@ class Recording:
         self._room.finish_step()
         return result
 
-    def serves(self, kwargs: dict[str, Any]) -> bool:
-        return self._arguments.match(kwargs) and self._snapshot.holds() and self._room.follows_cache()
+    def replay(self, kwargs: dict[str, Any]) -> Any | None:
+        """Its first call captures the step. It returns None, with the step not taken, if anything has changed."""
+        snapshot = self._snapshot
+        if not (self._arguments.match(kwargs) and snapshot.memory_is_in_place() and self._room.follows_cache()):
+            return None
+        # A launch that writes only spare places does no harm, so the long check is made while the GPU runs it.
+        checks_first = self._launch is None or self._room.has_states
+        if checks_first and not snapshot.holds():
+            return None
+        launch = self._launch or self._capture()
+        self._arguments.load(kwargs)
+        launch()
+        if not (checks_first or snapshot.holds()):
+            return None
+        self._room.finish_step()
+        return self._copy_of(self._output)
 
-    def capture(self) -> None:
-        """If its Python changes anything, the first launch completes this step, and `serves` refuses the next."""
-        step = Step(self._padding_stays_in_front, is_rehearsal=False)
+    def _capture(self) -> Callable[[], None]:
+        """If its Python changes anything, the first launch completes this step, and the next is not replayed."""
+        step = Step(self._padding_stays_in_front, masks_of_rehearsal=self._mask_count)
         try:
             lent = self._resources.enter_context(recorder.borrowed(self._room.device))
             self._launch, self._output = lent.record(lambda: self._run(step))
         except Exception as error:
             raise _why_capture_failed(error) from error
-
-    def replay(self, kwargs: dict[str, Any]) -> Any:
-        assert self._launch is not None
-        self._arguments.load(kwargs)
-        self._launch()
-        self._room.finish_step()
-        return self._copy_of(self._output)
+        return self._launch
 
     def close(self) -> None:
         self._launch = self._output = None

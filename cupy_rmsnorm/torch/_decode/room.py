@@ -102,6 +102,7 @@ class Room:
                 stand_ins[number] = self._with_room(own, vars(stand_ins[number]))
         self._own_entries, self._stand_in_entries = _Entries(self.cache), _Entries(self.stand_in)
         self._states = [each for layer in own_layers for each in _states_of(layer)]
+        self.has_states = bool(self._states)  # which a step overwrites
         self.host_tensors = [each for each in self._states if each.device != self.device]
 
     def _with_room(self, own: Any, attributes: dict[str, Any]) -> Any:

@@ -1,7 +1,8 @@
-"""All that a recorded step takes for granted, and a test of it that is quick enough to make before every token."""
+"""All that a recorded step takes for granted, and a test of it that is quick enough to make for every token."""
 
 import dataclasses
 import gc
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -29,7 +30,7 @@ class Snapshot:
     ) -> None:
         attention_functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
         holders, tensors = _reachable([model, arguments, *host_tensors, *_dicts_of(attention_functions)])
-        self._ids = {id(each) for each in (*holders, *tensors)}
+        self._ids = set(map(id, itertools.chain(holders, tensors)))
         self._holders = [*holders, *namespaces, vars(torch), vars(torch.nn.functional)]
         self._contents = self._read_contents()
 
@@ -47,6 +48,7 @@ class Snapshot:
         self._have_their_layouts = internals.guard_for(self._on_device, sizes, strides)
         self._device_type, self._is_training = device.type, model.training
         self._facts = self._read_facts()
+        self._addresses = list(map(Tensor.data_ptr, self._on_device))
 
     def _read_contents(self) -> list[object]:
         """Every value in every holder. The collector's own walk lists them ten times as fast as Python could."""
@@ -54,14 +56,18 @@ class Snapshot:
 
     def _read_facts(self) -> tuple[object, ...]:
         return (
-            list(map(Tensor.data_ptr, self._on_device)),
             list(map(Tensor.tolist, self._elsewhere)),
             internals.global_flags(self._device_type),
             # In training mode some models draw on the CPU whether to skip a layer.
             torch.get_rng_state().numpy().tobytes() if self._is_training and self._device_type != "cpu" else None,
         )
 
+    def memory_is_in_place(self) -> bool:
+        """Whether a launch would read only memory that is still the model's."""
+        return list(map(Tensor.data_ptr, self._on_device)) == self._addresses
+
     def holds(self) -> bool:
+        """Of all the rest."""
         try:
             if self._read_contents() != self._contents:
                 return False
@@ -74,32 +80,40 @@ class Snapshot:
 
 
 def _reachable(roots: Iterable[object]) -> tuple[list[object], list[Tensor]]:
-    """The containers, modules, configs and classes' dicts below the roots, and the tensors in them."""
+    """The containers, modules, configs and classes' dicts below the roots, and the tensors in them.
+
+    A model has some ten thousand, so the walk goes level by level, in loops that Python runs in C.
+    """
     config_class = sys.modules["transformers.configuration_utils"].PretrainedConfig
     holders: dict[int, object] = {}
     tensors: dict[int, Tensor] = {}
-    is_followed: dict[type, bool] = {}
     level = list(roots)
     while level:
-        found = []
-        for kind in set(map(type, level)) - is_followed.keys():
-            has_settings = issubclass(kind, (Module, config_class)) or dataclasses.is_dataclass(kind)
-            is_followed[kind] = has_settings or issubclass(kind, (Tensor, *_CONTAINERS))
-            if kind.__module__.startswith("cupy_rmsnorm.torch._patch"):  # our bookkeeping changes with each call
-                is_followed[kind] = False
-            elif has_settings:
-                found += [_dict_of_class(base) for base in kind.__mro__[:-1]]
-        for value in [each for each in level if is_followed[type(each)]]:
-            if isinstance(value, Tensor):
-                tensors[id(value)] = value
-            else:
-                found.append(value)
-                if isinstance(value, Module) or not isinstance(value, _CONTAINERS):
-                    found.append(vars(value))
-        new = {id(each): each for each in found if id(each) not in holders}
+        kinds = list(map(type, level))
+        # Our own bookkeeping changes with each call.
+        followed = {kind for kind in set(kinds) if not kind.__module__.startswith("cupy_rmsnorm.torch._patch")}
+        with_settings = {
+            kind for kind in followed if issubclass(kind, (Module, config_class)) or dataclasses.is_dataclass(kind)
+        }
+        owners = _those_of(with_settings, level, kinds)
+        found = _those_of({kind for kind in followed if issubclass(kind, _CONTAINERS)}, level, kinds)
+        found += [*owners, *map(vars, owners)]
+        found += [_dict_of_class(base) for kind in with_settings for base in kind.__mro__[:-1]]
+        tensors |= _by_id(_those_of({kind for kind in followed if issubclass(kind, Tensor)}, level, kinds))
+        new = _by_id(found)
+        for known in new.keys() & holders.keys():
+            del new[known]
         holders |= new
         level = gc.get_referents(*new.values())
     return list(holders.values()), list(tensors.values())
+
+
+def _those_of(wanted: set[type], values: list[Any], kinds: list[type]) -> list[Any]:
+    return list(itertools.compress(values, map(wanted.__contains__, kinds)))
+
+
+def _by_id(values: list[Any]) -> dict[int, Any]:
+    return dict(zip(map(id, values), values, strict=True))
 
 
 def _dict_of_class(kind: type) -> object:

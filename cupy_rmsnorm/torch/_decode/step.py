@@ -50,8 +50,10 @@ running = _Running()
 
 
 class Step:
-    def __init__(self, padding_stays_in_front: bool, is_rehearsal: bool) -> None:
-        self.is_rehearsal = is_rehearsal
+    """A capture runs the code that its rehearsal ran, so it is followed only until it has made as many masks."""
+
+    def __init__(self, padding_stays_in_front: bool, masks_of_rehearsal: int | None = None) -> None:
+        self.is_rehearsal, self._masks_of_rehearsal = masks_of_rehearsal is None, masks_of_rehearsal
         self.masks: list[Mask] = []
         self.shared: dict[Hashable, Any] = {}  # what the layers' attention works out once for all of them
         self._padding_stays_in_front = padding_stays_in_front
@@ -72,7 +74,7 @@ class Step:
             finally:
                 running.step = None
             # Python stops tracing once the trace function has raised, and C code may have swallowed what it raised.
-            if sys.gettrace() != self._on_call:
+            if sys.gettrace() != self._on_call and len(self.masks) != self._masks_of_rehearsal:
                 raise NotReplayed("the step's Python could not be followed to its end")
 
     def unwatched(self) -> contextlib.AbstractContextManager[None]:
@@ -112,6 +114,8 @@ class Step:
         def on_return(frame: FrameType, event: str, result: Any) -> None:
             if event == "return":
                 self.masks.append(Mask(result, length, window, is_one_run))
+                if len(self.masks) == self._masks_of_rehearsal:
+                    sys.settrace(None)
 
         frame.f_trace_lines = False
         return on_return

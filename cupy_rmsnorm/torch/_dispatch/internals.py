@@ -143,8 +143,10 @@ def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """In any of three ways: by `module.compile()`, as `torch.compile(module)`, or with a compiled forward."""
-    forward = inspect.unwrap(vars(module).get("forward"), stop=_is_dynamos_wrapper)  # type: ignore[arg-type]
-    return module._compiled_call_impl is not None or _is_dynamos_wrapper(forward)
+    if module._compiled_call_impl is not None:
+        return True
+    forward = vars(module).get("forward")
+    return forward is not None and _is_dynamos_wrapper(inspect.unwrap(forward, stop=_is_dynamos_wrapper))
 
 
 def _is_dynamos_wrapper(function: object) -> bool:
