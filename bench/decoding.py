@@ -20,7 +20,11 @@ from .section import Bar, Rows, Section, Table
 from .timing import besides_compiling, elapsed_turns, median_milliseconds, median_ratio, wait_for_turn
 from .variants import FUSED, STOCK
 
-REPLAYED, STOCKS_BEST, WHOLE = "cuda_graphs=True", "stock, cuDNN's attention off", "the same, with the prompt and the recording"
+REPLAYED, STOCKS_BEST, WHOLE = (
+    "cuda_graphs=True",
+    "stock, cuDNN's attention off",
+    "the same, with the prompt and the recording",
+)
 TOKENS, _STOCKS_TOKENS, _TURNS = 256, 12, 3
 STATIC = "Qwen3-0.6B, static cache, compiled"
 _SHORT_CALLS = (1, 2, 3, 4, 8)

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, parallelize_module
 from torch.testing import assert_close as close
@@ -91,6 +91,43 @@ def data_parallel(mesh):
                 module(batch).sin().mean().backward()
                 torch.optim.SGD(module.parameters(), lr=1).step()
         close([_full(p) for p in model.parameters()], list(whole.parameters()))
+
+
+def sharded_fp8_weights(mesh):
+    """The weight's rows do not divide among two ranks, and its halves need different scales."""
+    device = mesh.device_type
+
+    def built(on):
+        with te.fp8_model_init():
+            return te.LayerNormLinear(16, 15, params_dtype=torch.bfloat16, device=on)
+
+    def shard_of(block):
+        return block.weight.to_local().parts()[0]
+
+    options = {"loaded first": {}, "loaded later": {}, "on the meta device": {}}
+    options |= {"offloaded": {"offload_policy": CPUOffloadPolicy()}} if device == "cuda" else {}
+    for way, more in options.items() if has_fsdp_on(device) else ():
+        whole, x = built(device), torch.randn(4, 16, device=device, dtype=torch.bfloat16)
+        whole.weight.data[8:] *= 4
+        block, state = built("meta" if way == "on the meta device" else device), whole.state_dict()
+        if way in ("loaded first", "offloaded"):
+            block.load_state_dict(state)
+        fully_shard(block, mesh=mesh, reshard_after_forward=True, **more)
+        if way == "on the meta device":
+            block.to_empty(device=device)
+        if way in ("loaded later", "on the meta device"):
+            block.load_state_dict({name: distribute_tensor(each, mesh, [Shard(0)]) for name, each in state.items()})
+        del state
+        for _ in range(2):
+            close(block(x), whole(x), rtol=0.02, atol=0.02)
+            for module in (whole, block):
+                module(x).sin().sum().backward()
+                torch.optim.SGD(module.parameters(), lr=0.1).step()
+                module.zero_grad()
+            assert shard_of(block).element_size() == 1 and len(shard_of(block)) <= 16 // mesh.size()
+        saved = block.state_dict()["weight"]
+        assert type(saved.to_local()) is torch.Tensor
+        close(saved.to(device).full_tensor(), whole.weight.dequantize(), rtol=0.13, atol=1e-3)
 
 
 class AcrossRanks(torch.nn.RMSNorm):
@@ -427,7 +464,7 @@ def main(place, rank, size, store):
         mesh = DeviceMesh.from_group(dist.group.WORLD, "cuda")
     else:
         mesh = init_device_mesh("cuda" if place == "gpu" else "cpu", (int(size),))
-    everywhere = [sharded_tensors, data_parallel, patching, sequence_parallel, tensor_parallel]
+    everywhere = [sharded_tensors, data_parallel, sharded_fp8_weights, patching, sequence_parallel, tensor_parallel]
     on_kernels = [fusing] * (torch.__version__ >= "2.7") + [column_parallel_and_overlaps] * (torch.__version__ >= "2.9")
     has_megatron = bool(importlib.util.find_spec("megatron")) and hasattr(torch.jit, "script")  # which it imports
     on_kernels += [sharded_activations, other_reductions] + [megatron, megatrons_linear] * has_megatron

@@ -296,7 +296,8 @@ def test_freezing_a_parameter_changes_no_other_gradient_with_delayed_scaling(fp8
 def test_delayed_scaling_resumes_to_the_same_bits(fp8_device):
     (block, x), recipe = build(fp8_device, 64, 96, 0.1, params_dtype=BF16), te.DelayedScaling(amax_history_len=4)
     without_state = copy.deepcopy(block.state_dict())
-    step(block, x, recipe), step(block, x, recipe)
+    for _ in range(2):
+        step(block, x.detach().pow(3).requires_grad_(), recipe)
     torch.save(block.state_dict(), file := io.BytesIO())
     resumed, restarted = (build(fp8_device, 64, 96, params_dtype=BF16)[0] for _ in range(2))
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"))
@@ -304,6 +305,32 @@ def test_delayed_scaling_resumes_to_the_same_bits(fp8_device):
     pickled, wanted = pickle.loads(pickle.dumps(block)), step(block, x, recipe)
     close([step(resumed, x, recipe), step(pickled, x, recipe)], [wanted] * 2, rtol=0, atol=0)
     assert not torch.equal(step(restarted, x, recipe)[0], wanted[0])
+
+
+@pytest.mark.parametrize("kind", ["mlp", "linear"])
+@pytest.mark.parametrize("start", ["fresh", "loaded without a history", "after steps of zeros"])
+def test_delayed_scaling_takes_its_first_scales_from_the_values(fp8_device, start, kind):
+    """With scales of 1, activations near 1000 would saturate, and gradients near 1e-8 would vanish."""
+    block, x = (
+        build(fp8_device, 64, 96, 0.1, params_dtype=BF16) if kind == "mlp" else linear(fp8_device, params_dtype=BF16)
+    )
+    recipe, formula = te.DelayedScaling(amax_history_len=4), written_out if kind == "mlp" else linear_written_out
+    with torch.no_grad():
+        block.layer_norm_weight *= 1000
+    if start == "loaded without a history":
+        for _ in range(4):
+            step(block, x, recipe)
+        block.load_state_dict(block.state_dict() | {"fp8_amax_history": torch.zeros(4, 6), "fp8_scale": torch.ones(6)})
+    elif start == "after steps of zeros":
+        for _ in range(4):
+            step(block, x, recipe, lambda block, x: block(x) * 0)
+    wanted = step(block, x, None, lambda *given: formula(*given)[0] * 1e-8)
+
+    def error(recipe):
+        return max(relative_errors(step(block, x, recipe, lambda block, x: block(x) * 1e-8), wanted))
+
+    assert max(error(recipe) for _ in range(4)) < 1.25 * error(te.Float8CurrentScaling()) < 0.35
+    assert not block._amaxes._without_history & {"fc1_input", "fc1_weight", "fc1_gradient"}, "it would stay slow"
 
 
 @pytest.mark.parametrize("way", ["own", *itertools.product(("outside", "inside"), (False, True))], ids=str)
@@ -339,9 +366,7 @@ def test_weights_that_are_kept_in_fp8(fp8_device):
         block = te.LayerNormMLP(128, 128, params_dtype=BF16, device=fp8_device)
     assert block.state_dict()["fc1_weight"].float().std().item() == pytest.approx(0.023, rel=0.05)
     block.load_state_dict(whole.state_dict())
-    assert block.fc1_weight.nbytes * 2 == whole.fc1_weight.nbytes
-    with pytest.raises(RuntimeError, match="fc1_weight was made under fp8_model_init"):
-        block(x)
+    assert block.fc1_weight.parts()[0].nbytes * 2 == whole.fc1_weight.nbytes
     state = block.state_dict()
     assert 0.01 < relative_errors([state["fc2_weight"]], [whole.fc2_weight])[0] < 0.04
     for each in (block, whole):

@@ -1,9 +1,11 @@
 """What the FP8 blocks keep: delayed scaling's history under evaluation, checkpoints and graphs, and FP8 weights."""
 
+import contextlib
 import copy
 import functools
 import itertools
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -135,15 +137,15 @@ def test_block_scaling_on_an_older_cuda_is_refused_by_name():
 def test_loading_writes_into_the_tensors_that_a_graph_would_hold(fp8_device):
     block, x = small(fp8_device)
     with te.fp8_model_init():
-        frozen = te.LayerNormMLP(64, 96, params_dtype=BF16, device=fp8_device)
+        in_fp8 = te.LayerNormMLP(64, 96, params_dtype=BF16, device=fp8_device)
 
     def held():
-        return [each.data_ptr() for each in (block._amaxes.history, block._amaxes.factors, *frozen.buffers())]
+        return [each.data_ptr() for each in (block._amaxes.history, block._amaxes.factors, *in_fp8.fc1_weight.parts())]
 
     step(block, x, te.DelayedScaling(amax_history_len=4))
     before, state = held(), copy.deepcopy(block.state_dict())
     step(block, x, te.DelayedScaling(amax_history_len=2))
-    block.load_state_dict(state), frozen.load_state_dict(state)
+    block.load_state_dict(state), in_fp8.load_state_dict(state)
     block.load_state_dict(block.state_dict())
     assert held() == before
     same(block.state_dict(), state)
@@ -226,6 +228,95 @@ def test_whatever_is_written_is_quantised_again(device, write):
     assert block.fc1_weight.parts()[0].data_ptr() == address
     plain.load_state_dict(block.state_dict())
     same(block(x), plain(x))
+
+
+def assign_by_accelerate(block, new):
+    pytest.importorskip("accelerate").utils.set_module_tensor_to_device(block, "fc1_weight", new.device, new)
+
+
+def assign_as_a_vector(block, new):
+    torch.nn.utils.vector_to_parameters(new.flatten(), [block.fc1_weight])
+
+
+def write_into_an_assigned_buffer(block, new):
+    """As Megatron and DeepSpeed keep parameters."""
+    buffer = new.new_zeros(8 + new.numel())
+    block.fc1_weight.data = buffer[8:].view_as(new)
+    block(new[:2])
+    buffer[8:] = new.flatten()
+
+
+def write_into_the_state_dict(block, new):
+    state = block.state_dict()
+    block(new[:2])
+    state["fc1_weight"].data.copy_(new)
+
+
+def assign_and_put_back(block, new):
+    block.fc1_weight.data = new.clone()
+    kept, block.fc1_weight.data = block.fc1_weight.data, torch.zeros_like(new)
+    block.fc1_weight.data = kept
+
+
+def fill_in_halves(block, new):
+    state = copy.deepcopy(block.state_dict())
+    with torch.no_grad(), deterministic():
+        block.to_empty(device=new.device)  # with NaN for garbage
+        for name, parameter in block.named_parameters():
+            values = new if name == "fc1_weight" else state[name]
+            parameter[:5].copy_(values[:5]), parameter[5:].copy_(values[5:])
+
+
+def overwrite_an_infinity(block, new):
+    with torch.no_grad():
+        block.fc1_weight.copy_(new)
+        block.fc1_weight[0] = torch.inf
+        block.fc1_weight[0] = new[0]
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+ROUTES = [assign_by_accelerate, assign_as_a_vector, write_into_an_assigned_buffer, write_into_the_state_dict]
+ROUTES += [assign_and_put_back, fill_in_halves, overwrite_an_infinity]
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=lambda route: route.__name__)
+def test_a_write_by_any_route_reaches_the_weight(device, route):
+    block, plain, x = quantized_twin(device)
+    new = plain.fc1_weight.detach().flip(0) * 4  # which FP8 holds exactly
+    route(block, new.clone())
+    plain.fc1_weight.data = new
+    for each in (block, copy.deepcopy(block)):
+        same(each(x), plain(x))
+        assert each.fc1_weight.parts()[0].element_size() == 1 and each.fc1_weight.requires_grad
+    assert isinstance(block.fc1_weight, torch.nn.Parameter) and block.fc1_weight.equal(new)
+
+
+def test_a_state_dict_follows_the_weight_and_is_let_go(device):
+    block, _, x = quantized_twin(device)
+    state = block.state_dict()
+    block.fc1_weight.data.mul_(2)
+    assert state["fc1_weight"].equal(block.fc1_weight.dequantize())
+    memory = weakref.ref(state.pop("fc1_weight").untyped_storage())
+    block(x)
+    assert memory() is None
+
+
+def test_data_of_another_dtype_and_views_that_copy_in_inference_mode(device):
+    block, plain, _ = quantized_twin(device)
+    with torch.inference_mode():
+        assert block.fc1_weight.t().reshape(-1).equal(plain.fc1_weight.t().reshape(-1))
+    block.fc1_weight.data = block.fc1_weight.data.float()
+    assert block.fc1_weight.dtype == torch.float32 and block.fc1_weight.equal(plain.fc1_weight.float())
+    with pytest.raises(TypeError, match="must be a tensor of floats"):
+        block.fc1_weight.data = plain.fc1_weight.int()
 
 
 def test_they_are_copied_moved_and_saved_whole(device):

@@ -298,6 +298,20 @@ def map_tensors(cls: type[_F], change: Callable[[_F], object], tree: Any) -> Any
     return torch.utils._pytree.tree_map_only(cls, change, tree)
 
 
+def shares_its_memory(tensor: Tensor) -> bool:
+    """Whether any other tensor has it too. The two other users are this tensor and the storage's Python object."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
+def is_called_by_fsdp() -> bool:
+    """Asked from `__torch_dispatch__`: whether FSDP2 has called the operator, to make or to move a shard."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        home = frame.f_globals.get("__name__", "")
+        if not home.startswith(("cupy_rmsnorm.", "torch._ops")):
+            return bool(home == "torch.distributed.fsdp._fully_shard._fsdp_param")
+    return False
+
+
 def ragged_axis(jagged: Any) -> int:
     return int(jagged._ragged_idx)
 

@@ -16,7 +16,7 @@ from .._dispatch.internals import is_plain
 from .._dispatch.norm import specialised
 from . import _operator
 from ._context import Context, state
-from ._delayed import Amaxes
+from ._delayed import Amaxes, StepScales
 from ._delivery import Delivery
 from ._function import BlockCall, BlockFunction, joined, without_autocast
 from ._gemm import NO_OVERLAP, Group
@@ -92,9 +92,7 @@ class Base(WithParameters):
         # Once it has taken a step with delayed scaling, any call may be a checkpoint's recomputation of one.
         is_delayed = "delayed" in (state.context.scaling or "") or (self._amaxes is not None and not is_exporting())
         has_state = self.fuse_wgrad_accumulation or self.delay_wgrad_compute or is_delayed
-        return not (
-            has_state or self._stores_fp8 or self._storage.kind or self._is_parallel or self.fsdp_group is not None
-        )
+        return not (has_state or self._storage.is_fp8 or self._is_parallel or self.fsdp_group is not None)
 
     def _by_operator(self, inp: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         parameters = self._present()
@@ -116,6 +114,7 @@ class Base(WithParameters):
         parameters = self._present()
         for role, name, tensor in [("inp", "inp", inp), *parameters]:
             if isinstance(tensor, QuantizedWeight) and role in self._WEIGHTS:
+                tensor.refresh()
                 tensor = tensor.parts()[0]
             if not is_plain(tensor) or tensor.is_meta:
                 raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain tensor with memory")
@@ -137,8 +136,7 @@ class Base(WithParameters):
             raise ValueError(f"inp has shape {tuple(inp.shape)}; it must be (..., {width})")
         if torch.is_autocast_enabled(inp.device.type):
             return torch.get_autocast_dtype(inp.device.type)
-        role = "layer_norm_weight" if self._stores_fp8 else "fc1_weight"
-        _, name, like = next(each for each in parameters if each[0] == role)
+        _, name, like = next(each for each in parameters if each[0] == "fc1_weight")
         if inp.dtype != like.dtype:
             raise TypeError(f"inp has dtype {inp.dtype}; outside autocast it must be {name}'s, {like.dtype}")
         return inp.dtype
@@ -163,13 +161,7 @@ class Base(WithParameters):
         is_first_microbatch: bool | None,
     ) -> BlockCall:
         parallel, sizes = self._parallel(inp, dtype), self._fp8_sizes()
-        trained = [name for role, name, each in parameters if role in self._WEIGHTS and each.requires_grad]
-        if trained and torch.is_grad_enabled():
-            if self._stores_fp8:
-                raise RuntimeError(
-                    f"{trained[0]} was made under fp8_model_init, and cannot be trained; call its "
-                    "requires_grad_(False), or build the block under quantized_model_init"
-                )
+        if torch.is_grad_enabled() and any(each.requires_grad for role, _, each in parameters if role in self._WEIGHTS):
             ranks = parallel.size if parallel.splits_sequence else 1
             sizes["inp's number of tokens"] = inp.shape[:-1].numel() * ranks
         queue = self._deferred if self.delay_wgrad_compute else None
@@ -183,7 +175,7 @@ class Base(WithParameters):
                 parallel.check_overlap(name, inp)
             return precision_for(inp, dtype, scaling, sizes)
 
-        def advance(context: Context) -> Tensor | None:
+        def advance(context: Context) -> StepScales | None:
             precision_in(context)  # a call that is refused must not take a step
             return self._next_scales(context, parallel, inp.device)
 
@@ -191,12 +183,11 @@ class Base(WithParameters):
         precision = precision_in(step.context)
         if step.scales is not None:
             precision.begin(self._amaxes, step.scales, is_recomputation)
-            if is_captured(step.scales):
-                self._captured_scales.append(step.scales)
+            if is_captured(step.scales.values):
+                self._captured_scales.append(step.scales.values)
         if is_first_microbatch is not False:
             self._fp8_weights.expire()
         precision.kept = None if is_first_microbatch is None else self._fp8_weights
-        precision.stored_scales = self._stored_scales()
         norm = {"eps": self.eps, "weight_offset": float(self.zero_centered_gamma), "out_dtype": dtype}
         return BlockCall(
             checked_options(**norm, centered=self.normalization == "LayerNorm"),
@@ -212,7 +203,7 @@ class Base(WithParameters):
             fsdp_group=self.fsdp_group,
         )
 
-    def _next_scales(self, context: Context, parallel: Parallel, device: torch.device) -> Tensor | None:
+    def _next_scales(self, context: Context, parallel: Parallel, device: torch.device) -> StepScales | None:
         if not isinstance(recipe := context.recipe, DelayedScaling):
             return None
         groups: list[Any] = [context.group or dist.group.WORLD] if recipe.reduce_amax and dist.is_initialized() else []

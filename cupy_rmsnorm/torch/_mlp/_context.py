@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
@@ -21,7 +21,9 @@ class Context(NamedTuple):
 
 
 class Storage(NamedTuple):
-    kind: Literal["frozen", "trained"] | None = None  # of FP8 weights. None: in the parameters' dtype
+    """How the blocks that are being built keep their weights."""
+
+    is_fp8: bool = False  # or else in the parameters' dtype
     preserves: bool = False  # a copy of their first values, before they were quantised
 
 
@@ -95,21 +97,15 @@ def quantized_model_init(
     host, until `clear_high_precision_init_val()` is called.
     """
     checked_recipe("recipe", recipe)
-    yield from _storing(Storage("trained", preserve_high_precision_init_val) if enabled else Storage())
-
-
-@contextlib.contextmanager
-def fp8_model_init(
-    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
-) -> Iterator[None]:
-    """As `quantized_model_init`, but the weights are plain tensors of dtype float8_e4m3fn, and cannot be trained."""
-    checked_recipe("recipe", recipe)
-    yield from _storing(Storage("frozen", preserve_high_precision_init_val) if enabled else Storage())
-
-
-def _storing(storage: Storage) -> Iterator[None]:
-    outer, state.storage = state.storage, storage
+    outer, state.storage = state.storage, Storage(bool(enabled), bool(enabled and preserve_high_precision_init_val))
     try:
         yield
     finally:
         state.storage = outer
+
+
+def fp8_model_init(
+    enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """`quantized_model_init` by its older name."""
+    return quantized_model_init(enabled, recipe, preserve_high_precision_init_val)

@@ -1,10 +1,13 @@
 """Delayed scaling's state for one block."""
 
+from typing import Any, NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ._gemm import Group
+from ._kept import is_captured
 from ._recipes import DelayedScaling
 
 # The matrices that get a scale, with the gradients last.
@@ -18,6 +21,20 @@ def _blank(length: int, device: torch.device) -> tuple[Tensor, Tensor]:
         return history, history.new_ones(len(SLOTS))
 
 
+class StepScales(NamedTuple):
+    values: Tensor  # one for each slot. FP8 values times these are the true ones
+    without_history: frozenset[str]  # the slots that the host does not know to have one. Such a slot's value is 1
+    recipe: DelayedScaling
+
+
+def _factors_for(amax: Tensor, factors: Tensor, limit: float, recipe: DelayedScaling) -> Tensor:
+    if recipe.scaling_factor_compute_algo:
+        found = recipe.scaling_factor_compute_algo(amax, factors, limit, recipe)
+    else:
+        found = torch.where(amax > 0, limit / 2**recipe.margin / amax, factors)
+    return found.clamp(2.0**-126, 2.0**126)  # so that a factor and its inverse are both normal numbers
+
+
 class Amaxes:
     """`history[0]` gathers the present step's largest magnitudes, and the oldest follow it.
 
@@ -27,21 +44,38 @@ class Amaxes:
 
     def __init__(self, length: int, device: torch.device) -> None:
         self.history, self.factors = _blank(length, device)
+        self._start()
+
+    def _start(self) -> None:
+        # Tensors that are given up stay alive, since a graph may still write into them, and serve again when they fit.
+        self._spare: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
+        self._doubt_history()
+
+    def _doubt_history(self) -> None:
+        self._without_history = frozenset(SLOTS)
+        self._took_a_first_scale = False  # in the present step
+        self._factors_on_host: tuple[Tensor, torch.cuda.Event | None] | None = None  # and when they have arrived
+
+    def __getstate__(self) -> dict[str, Tensor]:
+        return {"history": self.history, "factors": self.factors}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.history, self.factors = state["history"], state["factors"]
+        self._start()
 
     def fit(self, length: int, device: torch.device) -> None:
         """Goes on with a history of this length, on this device."""
         history, factors = self.history, self.factors
         if (len(history), history.device) == (length, device):
             return
-        # Tensors that are given up stay alive, since a graph may still write into them, and serve again when they fit.
-        spare = vars(self).setdefault("_spare", {})  # one that an earlier release pickled has none
-        spare[len(history), history.device] = history, factors
-        self.history, self.factors = spare.get((length, device)) or _blank(length, device)
+        self._spare[len(history), history.device] = history, factors
+        self.history, self.factors = self._spare.get((length, device)) or _blank(length, device)
         self._copy(history, factors)
 
     def load(self, history: Tensor, factors: Tensor) -> None:
         self.fit(len(history), self.history.device)
         self._copy(history, factors)
+        self._doubt_history()
 
     @torch.no_grad()
     def _copy(self, history: Tensor, factors: Tensor) -> None:
@@ -56,9 +90,28 @@ class Amaxes:
         if largest.numel():
             self.history[0, SLOTS.index(slot)].clamp_(min=largest.amax())
 
+    def first_scale(self, step: StepScales, slot: str, largest: Tensor) -> Tensor:
+        """The step's own scale if the slot has a history after all, and otherwise the one that `largest` gives."""
+        self._took_a_first_scale = True
+        own, limit = step.values[SLOTS.index(slot)], step.recipe.fp8_format.value[slot.endswith("gradient")]
+        factor = _factors_for(largest.view(1), torch.ones_like(largest).view(1), limit, step.recipe)
+        return torch.where((own == 1) & (largest > 0), factor[0].reciprocal(), own)
+
+    def _learn_of_history(self) -> None:
+        """The factors are copied to the host in one step and read in the next, so that the host does not wait."""
+        if self._factors_on_host is not None:
+            (factors, arrival), self._factors_on_host = self._factors_on_host, None
+            if arrival is not None:
+                arrival.synchronize()
+            self._without_history -= {slot for slot, each in zip(SLOTS, factors.tolist(), strict=True) if each != 1}
+        if self._took_a_first_scale:
+            factors, self._took_a_first_scale = self.factors.to("cpu", non_blocking=True, copy=True), False
+            arrival = torch.cuda.current_stream(self.factors.device).record_event() if self.factors.is_cuda else None
+            self._factors_on_host = factors, arrival
+
     @torch.no_grad()
-    def advance(self, recipe: DelayedScaling, groups: list[Group]) -> Tensor:
-        """Ends a step, and returns the next one's scales: FP8 values times these are the true ones.
+    def advance(self, recipe: DelayedScaling, groups: list[Group]) -> StepScales:
+        """Ends a step, and returns the next one's scales.
 
         A matrix that the step did not have, as a gradient under no_grad, keeps its history and its scale.
         """
@@ -68,12 +121,9 @@ class Amaxes:
         for part, limit in zip((_FORWARD, _GRADIENTS), recipe.fp8_format.value, strict=True):
             history, factors, choose = self.history[:, part], self.factors[part], recipe.amax_compute_algo
             amax = choose(history) if callable(choose) else history.amax(0) if choose == "max" else history[0]
-            if recipe.scaling_factor_compute_algo:
-                found = recipe.scaling_factor_compute_algo(amax, factors, limit, recipe)
-            else:
-                found = torch.where(amax > 0, limit / 2**recipe.margin / amax, factors)
-            # So that a factor and its inverse are both normal numbers.
-            factors.copy_(torch.where(ran[part], found.clamp(2.0**-126, 2.0**126), factors))
+            factors.copy_(torch.where(ran[part], _factors_for(amax, factors, limit, recipe), factors))
         self.history.copy_(torch.where(ran, self.history.roll(-1, 0), self.history))
         self.history[0].zero_()
-        return self.factors.reciprocal()
+        if not is_captured(self.factors):
+            self._learn_of_history()
+        return StepScales(self.factors.reciprocal(), self._without_history, recipe)

@@ -168,7 +168,7 @@ class LayerNormLinear(Base):
         self.in_features, self.out_features = in_features, _share("out_features", out_features, ranks)
         self.parameter_split_sizes = [_share("a size in parameters_split", size, ranks) for size in pieces.values()]
         self.weight_names, self.bias_names = ([prefix + kind for prefix in pieces] for kind in ("weight", "bias"))
-        if len(pieces) > 1 and (fuse_wgrad_accumulation or state.storage.kind):
+        if len(pieces) > 1 and (fuse_wgrad_accumulation or state.storage.is_fp8):
             other = "fuse_wgrad_accumulation" if fuse_wgrad_accumulation else "weights in FP8"
             raise ValueError(f"parameters_split is {parameters_split!r}; with {other} the weight must be whole")
         roles = dict.fromkeys(self.weight_names, "fc1_weight") | dict.fromkeys(self.bias_names, "fc1_bias")

@@ -15,8 +15,7 @@ from ._delivery import Deferred
 from ._gemm import Group
 from ._kept import KeptWeights
 from ._placement import materialise
-from ._quantize import E4M3, restored, stored
-from ._quantized_weight import FirstValues, QuantizedWeight
+from ._quantized_weight import FirstValues, QuantizedWeight, is_quantized, with_own_shard
 from ._steps import Fp8Steps
 
 Init = Callable[[Tensor], object]
@@ -31,7 +30,6 @@ class WithParameters(torch.nn.Module):
 
     _WEIGHTS = ("fc1_weight", "fc2_weight")
     _roles: Mapping[str, str]  # by name
-    _stores_fp8 = False  # as plain tensors, which cannot be trained. Earlier releases' pickles have only this
     _storage = Storage()
     _amaxes: Amaxes | None = None
     output_layer_init_method: Init | None = None
@@ -62,37 +60,28 @@ class WithParameters(torch.nn.Module):
 
     def _create(self, shapes: Mapping[str, tuple[int, ...]], device: Device, dtype: torch.dtype | None) -> None:
         """An empty shape is an absent parameter."""
-        self._storage, self._stores_fp8 = state.storage, state.storage.kind == "frozen"
+        self._storage = state.storage
         self._forget_transients()
         for name, shape in shapes.items():
-            kind = self._storage.kind if self._roles[name] in self._WEIGHTS else None
-            empty = torch.empty(shape, device=device, dtype=E4M3 if kind == "frozen" else dtype)
-            empty = QuantizedWeight.of(empty) if kind == "trained" else empty
+            empty = torch.empty(shape, device=device, dtype=dtype)
+            if self._storage.is_fp8 and self._roles[name] in self._WEIGHTS:
+                empty = QuantizedWeight.of(empty)
             self.register_parameter(name, torch.nn.Parameter(empty) if shape else None)
-            if kind == "frozen":  # as an integer, which `module.to(dtype)` leaves alone
-                scale = torch.empty((), device=device, dtype=torch.int32)
-                self.register_buffer(f"_{name}_scale", scale, persistent=False)
         self._initialise()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A weight stays in FP8 when the module is moved or cast. Torch swaps it for another, without its marks."""
 
         def applied(tensor: Tensor) -> Tensor:
-            if not isinstance(tensor, QuantizedWeight):
-                return fn(tensor)
-            changed = fn(plain := tensor.dequantize())
-            return tensor if changed is plain else QuantizedWeight.of(changed)
+            changed = fn(tensor)
+            is_lost = is_quantized(tensor) and not is_quantized(changed)
+            return with_own_shard(changed, QuantizedWeight.of) if is_lost else changed
 
         marks = {name: dict(vars(each)) for _, name, each in self._own() if isinstance(each, QuantizedWeight)}
         super()._apply(applied, recurse)  # type: ignore[no-untyped-call]
         for name, earlier in marks.items():
             vars(getattr(self, name)).update(earlier | vars(getattr(self, name)))
         return self
-
-    def _stored_scales(self) -> dict[str, Tensor]:
-        """By role."""
-        weights = [name for name, role in self._roles.items() if role in self._WEIGHTS and self._stores_fp8]
-        return {self._roles[name]: getattr(self, f"_{name}_scale").view(torch.float32) for name in weights}
 
     def _forget_transients(self) -> None:
         self._fp8_weights, self._fp8_steps = KeptWeights(), Fp8Steps()
@@ -104,7 +93,7 @@ class WithParameters(torch.nn.Module):
         return {k: v for k, v in super().__getstate__().items() if k not in _TRANSIENTS}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(_with_one_store(state))
         self._forget_transients()
         self._mark_parameters()
 
@@ -123,21 +112,17 @@ class WithParameters(torch.nn.Module):
 
     @torch.no_grad()
     def _initialise(self) -> None:
-        scales = self._stored_scales()
         for role, _, parameter in self._own():
             if role not in self._WEIGHTS:
                 torch.nn.init.constant_(parameter, float(role == "layer_norm_weight" and not self.zero_centered_gamma))
             elif parameter.is_meta:
                 continue
-            elif not scales and not isinstance(parameter, QuantizedWeight):
+            elif not is_quantized(parameter):
                 self._draw(role, parameter)
             else:
-                self._draw(role, drawn := torch.empty_like(parameter, dtype=self.layer_norm_weight.dtype))
+                self._draw(role, drawn := torch.empty_like(parameter))
                 if self._storage.preserves:
                     FirstValues(drawn).attach_to(parameter)
-                if scales:
-                    drawn, scale = stored(drawn)
-                    scales[role].copy_(scale)
                 parameter.copy_(drawn)
         self._mark_parameters()
 
@@ -163,12 +148,9 @@ class WithParameters(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        scales = self._stored_scales()
-        for role, name, weight in (each for each in self._own() if each[0] in scales):
-            destination[prefix + name] = restored(weight.detach(), scales[role], self.layer_norm_weight.dtype)
         for _, name, weight in self._own():
-            if isinstance(weight, QuantizedWeight):
-                destination[prefix + name] = weight.dequantize()
+            if is_quantized(weight):
+                destination[prefix + name] = with_own_shard(weight, QuantizedWeight.plain_alias)
         if self._amaxes:
             values = self._amaxes.history, self._amaxes.factors
             destination.update({prefix + key: value for key, value in zip(AMAX_KEYS, values, strict=True)})
@@ -184,18 +166,22 @@ class WithParameters(torch.nn.Module):
             self._amaxes = self._amaxes or Amaxes(len(history), history.device)
             self._amaxes.load(history, factors)
             self._fp8_steps.restart()
-        assigns = rest[0].get("assign_to_params_buffers")
-        for role, name, weight in self._own():
-            given = state_dict.get(prefix + name)
-            if role not in self._WEIGHTS or not isinstance(given, Tensor) or given.shape != weight.shape:
-                continue
-            if isinstance(weight, QuantizedWeight) and assigns:
-                state_dict[prefix + name] = QuantizedWeight.of(given)
-            elif self._stores_fp8:
-                state_dict[prefix + name], scale = stored(given)
-                if assigns:
-                    setattr(self, f"_{name}_scale", scale.view(torch.int32))
-                else:
-                    self._stored_scales()[role].copy_(scale)
+        if rest[0].get("assign_to_params_buffers"):
+            for _, name, weight in self._own():
+                if is_quantized(weight) and isinstance(given := state_dict.get(prefix + name), Tensor):
+                    state_dict[prefix + name] = with_own_shard(given, QuantizedWeight.of)
         self._fp8_weights.expire()
         super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _with_one_store(state: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.3, `fp8_model_init` made plain FP8 parameters, each with its scale's bits in a buffer."""
+    parameters, storage = state["_parameters"], state.get("_storage", Storage())
+    was_frozen = state.pop("_stores_fp8", False)
+    for name in [name for name in parameters if was_frozen and f"_{name}_scale" in state["_buffers"]]:
+        old, scale = parameters[name], state["_buffers"].pop(f"_{name}_scale").view(torch.float32)
+        state["_non_persistent_buffers_set"].discard(f"_{name}_scale")
+        weight = QuantizedWeight.from_parts(old.detach(), scale, parameters["layer_norm_weight"].dtype)
+        parameters[name] = torch.nn.Parameter(weight, old.requires_grad)
+        vars(parameters[name]).update(vars(old))
+    return state | {"_storage": Storage(was_frozen or bool(storage.is_fp8), storage.preserves)}

@@ -14,7 +14,7 @@ from ..._spec.options import Options
 from .._dispatch.activation import Activation
 from .._dispatch.operators import compute_or_show
 from .._dispatch.request import Request, Tensors
-from ._delayed import SLOTS, Amaxes
+from ._delayed import SLOTS, Amaxes, StepScales
 from ._fp8_activation import quantized_backward
 from ._gemm import AnyGemm, Fp8Gemm, Gemm, Group, MxGemm
 from ._kept import KeptWeights
@@ -34,16 +34,9 @@ class Precision(abc.ABC, Generic[Matrix]):
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.stored_scales: Mapping[str, Tensor] = {}  # of the weights that are plain FP8 tensors
 
     def end_forward(self) -> None:
         """Only delayed scaling has anything to do then."""
-
-    def stored(self, slot: str, weight: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The FP8 values and the scale of a weight that is kept so."""
-        if isinstance(weight, QuantizedWeight):
-            return weight.parts()
-        return (weight.detach(), self.stored_scales[slot]) if slot in self.stored_scales else None
 
     def normalised(self, options: Options, tensors: Tensors, known: Tensor | None, parallel: Parallel) -> Matrix:
         """fc1's input, gathered unless its GEMM does that. `known` is the norm's output, if it was needed anyway."""
@@ -93,8 +86,7 @@ class Plain(Precision[Tensor]):
         return everyone
 
     def weight(self, slot: str, weight: Tensor, forms: Forms) -> Tensor:
-        stored = self.stored(slot, weight)
-        return weight.to(self.dtype) if stored is None else restored(*stored, self.dtype)
+        return restored(*weight.parts(), self.dtype) if isinstance(weight, QuantizedWeight) else weight.to(self.dtype)
 
     def operand(self, slot: str, matrix: Tensor, forms: Forms, group: "Group | None" = None) -> Tensor:
         return matrix
@@ -109,10 +101,14 @@ class Plain(Precision[Tensor]):
         return Gemm(doutput.t(), inputs)
 
 
+def _largest_finite(matrix: Tensor) -> Tensor:
+    return largest_magnitude(matrix.nan_to_num(0, 0, 0))
+
+
 class Calibrating(Plain):
     """Delayed scaling takes note of forward's magnitudes, but nothing is quantised."""
 
-    def begin(self, amaxes: Amaxes, scales: Tensor, is_recomputation: bool) -> None:
+    def begin(self, amaxes: Amaxes, scales: StepScales, is_recomputation: bool) -> None:
         self.amaxes, self.records = amaxes, not is_recomputation
 
     def end_forward(self) -> None:
@@ -123,7 +119,7 @@ class Calibrating(Plain):
 
     def operand(self, slot: str, matrix: Tensor, forms: Forms, group: "Group | None" = None) -> Tensor:
         if self.records:
-            self.amaxes.record(slot, largest_magnitude(matrix.nan_to_num(0, 0, 0)))
+            self.amaxes.record(slot, _largest_finite(matrix))
         return matrix
 
 
@@ -160,9 +156,9 @@ class Current(Precision[Fp8]):
         return operand.with_columns() if forms.by_columns else operand
 
     def weight(self, slot: str, weight: Tensor, forms: Forms) -> Fp8:
-        stored = self.stored(slot, weight)
+        stored = weight.parts() if isinstance(weight, QuantizedWeight) else None
         if stored is not None and not self.has_blocks:
-            found = Fp8(stored[0].to(E4M3), None, stored[1], stored[1])
+            found = Fp8(stored[0], None, stored[1], stored[1])
             return found.with_columns() if forms.by_columns else found
 
         def quantized(forms: Forms) -> Fp8:
@@ -210,12 +206,22 @@ class Current(Precision[Fp8]):
 
 
 class Delayed(Current):
-    """The scales are known beforehand, so the norm and the activation write FP8 and their amax in one pass."""
+    """The scales are known beforehand, so the norm and the activation write FP8 and their amax in one pass.
 
-    def begin(self, amaxes: Amaxes, scales: Tensor, is_recomputation: bool) -> None:
+    A matrix that may have no history yet is first computed unquantised, so that its values can give its scale.
+    """
+
+    def begin(self, amaxes: Amaxes, scales: StepScales, is_recomputation: bool) -> None:
         # A GEMM needs each scale aligned.
-        self.scales = dict(zip(SLOTS, scales[:, None].repeat(1, 4)[:, 0], strict=True))
-        self.amaxes, self.records_forward = amaxes, not is_recomputation
+        self.scales = dict(zip(SLOTS, scales.values[:, None].repeat(1, 4)[:, 0], strict=True))
+        self.step, self.amaxes, self.records_forward = scales, amaxes, not is_recomputation
+
+    def _measure(self, slot: str, matrix: Tensor, group: "Group | None" = None) -> None:
+        """The ranks of `group` gather each other's FP8 values, and so need the same scale."""
+        largest = _largest_finite(matrix)
+        if group is not None:
+            dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+        self.scales[slot] = self.amaxes.first_scale(self.step, slot, largest)
 
     def end_forward(self) -> None:
         self.records_forward = False
@@ -226,15 +232,22 @@ class Delayed(Current):
         return Fp8(data, None, self.scales[slot], self.scales[slot])
 
     def normalised(self, options: Options, tensors: Tensors, known: Tensor | None, parallel: Parallel) -> Fp8:
+        if "fc1_input" in self.step.without_history:
+            y = compute_or_show(Request(options, tensors, ("y",)))["y"] if known is None else known
+            self._measure("fc1_input", y, parallel.group if parallel.splits_sequence else None)
         data, largest = self._fp8_norm(options, {**tensors, "scale": self.scales["fc1_input"]}, "amax")
         return self._recorded("fc1_input", data if parallel.overlaps_gather else parallel.gather(data).wait(), largest)
 
     def activated(self, activation: Activation, hidden: Tensor) -> Fp8:
+        if "fc2_input" in self.step.without_history:
+            self._measure("fc2_input", activation.forward(hidden))
         return self._recorded("fc2_input", *activation.quantized(hidden, self.scales["fc2_input"]))
 
     def through(
         self, activation: Activation, hidden: Tensor, doutput: Tensor, needs: Collection[str]
     ) -> tuple[Fp8, Fp8, Tensor]:
+        if "fc1_gradient" in self.step.without_history:
+            self._measure("fc1_gradient", activation.backward([hidden], doutput)[1])
         scales = [self.scales["fc1_gradient"], self.scales["fc2_input"]]
         wants = [name in needs for name in ("fc1_weight", "fc2_weight", "fc1_bias")]
         by_rows, by_columns, activated, sums, largest = quantized_backward(
@@ -246,6 +259,8 @@ class Delayed(Current):
     def operand(self, slot: str, matrix: Tensor | Fp8, forms: Forms, group: "Group | None" = None) -> Fp8:
         if isinstance(matrix, Fp8):
             return matrix
+        if slot in self.step.without_history:
+            self._measure(slot, matrix, group)
         found, largest = quantize(matrix, self._format(slot), forms, "delayed", self.scales[slot])
         return self._recorded(slot, found.by_rows, largest)._replace(by_columns=found.by_columns)
 

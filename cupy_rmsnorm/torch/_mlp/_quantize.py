@@ -118,11 +118,16 @@ def _kernel(
 
 
 def stored(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """A weight as fp8_model_init keeps it, on any device. Its scale is a power of two, so no later copy rounds it."""
-    mantissa, exponent = torch.frexp(largest := largest_magnitude(weight.detach()))
-    # The format's largest number is 0.875 · 2⁹. A weight that is not finite gets NaN for a scale.
-    scale = torch.exp2((exponent + (mantissa > 0.875) - 9).clamp(-126, 126).float()) + 0 * largest
-    return (weight.detach().float() / scale).to(E4M3), scale
+    """A weight as it is kept in FP8, on any device. Its scale is a power of two, so no later copy rounds it.
+
+    An infinity or a NaN becomes NaN, and leaves the other values alone.
+    """
+    values = weight.detach().float()
+    mantissa, exponent = torch.frexp(largest := largest_magnitude(values.nan_to_num(0, 0, 0)))
+    # The format's largest number is 0.875 · 2⁹. Zeros get the least scale, which raises no other shard's.
+    exponent = torch.where(largest > 0, exponent + (mantissa > 0.875) - 9, -126)
+    scale = torch.exp2(exponent.clamp(-126, 126).float())
+    return (values / scale).nan_to_num(torch.nan, torch.nan, torch.nan).to(E4M3), scale
 
 
 def restored(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

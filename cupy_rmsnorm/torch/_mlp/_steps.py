@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._dispatch import checkpoints, internals
 from ._context import Context, state
+from ._delayed import StepScales
 from ._recipes import Scaling
 
 _LOST_CONTEXT = (
@@ -26,7 +26,7 @@ _LOST_SCALES = (
 
 class Fp8Step(NamedTuple):
     context: Context
-    scales: Tensor | None = None  # delayed scaling's
+    scales: StepScales | None = None  # delayed scaling's
 
 
 class Fp8Steps:
@@ -36,7 +36,7 @@ class Fp8Steps:
         self._last: Fp8Step | None = None
         self._scalings: set[str | None] = set()  # all that its forward has run with
 
-    def take(self, advance: Callable[[Context], Tensor | None]) -> tuple[Fp8Step, bool]:
+    def take(self, advance: Callable[[Context], StepScales | None]) -> tuple[Fp8Step, bool]:
         """This call's, and whether it is a recomputation. `advance` gives the scales for a context that is new."""
         begun, recomputing = checkpoints.around()
         step: Fp8Step | None = recomputing.recall(self) if recomputing else None
@@ -51,7 +51,7 @@ class Fp8Steps:
         """The next call takes a step, even within the same `with`."""
         self._last = None
 
-    def _new(self, advance: Callable[[Context], Tensor | None]) -> Fp8Step:
+    def _new(self, advance: Callable[[Context], StepScales | None]) -> Fp8Step:
         context = state.context
         if self._last is None or self._last.context.entry is not context.entry:
             self._last = Fp8Step(context, advance(context))
