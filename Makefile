@@ -10,8 +10,11 @@ SANITIZED = CUPY_RMSNORM_TEST_SANITIZED=1
 # sanitize and asan run in this interpreter, so that they also work where nothing can be installed.
 RUN ?= $(BIN)/python
 
-# What test-versions tries besides: the oldest torch, the oldest that can fuse, and the newest.
-TORCH_VERSIONS ?= 2.6 2.7 newest
+# What test-versions tries besides: the oldest torch, the oldest that can fuse, the last that cannot drop guards, the
+# one that [cuda12,torch] installs, and the newest.
+TORCH_VERSIONS ?= 2.6 2.7 2.8 2.10 newest
+# A transformers whose caches are not served, and the oldest whose caches are.
+TRANSFORMERS_VERSIONS ?= 4.54 4.57
 # And the oldest JAX and the newest, which needs a newer Python than the package does.
 JAX_VERSIONS ?= 0.10.0 newest
 NEWEST_PYTHON ?= 3.13
@@ -30,7 +33,7 @@ test-thorough: $(VENV)/.tools
 test-downloads: $(VENV)/.tools
 	$(BIN)/python -m pytest -m download
 
-test-versions: $(TORCH_VERSIONS:%=test-torch-%) $(JAX_VERSIONS:%=test-jax-%)
+test-versions: $(TORCH_VERSIONS:%=test-torch-%) $(TRANSFORMERS_VERSIONS:%=test-transformers-%) $(JAX_VERSIONS:%=test-jax-%)
 
 # Each gets an environment of its own under build/versions. uv shares the files that they have in common.
 test-torch-%: $(VENV)/.tools
@@ -39,6 +42,10 @@ test-torch-%: $(VENV)/.tools
 		$(if $(filter newest,$*),--upgrade-package torch torch,'torch==$*.*') --editable '.[bench,test]'
 	$(BIN)/uv pip install --quiet --python build/versions/torch-$* --no-deps timm megatron-core
 	build/versions/torch-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/torch tests/test_saved.py
+
+test-transformers-%: $(VENV)/.tools
+	$(BIN)/uv pip install --quiet --python $(VENV) --target build/versions/transformers-$* 'transformers==$*.*'
+	PYTHONPATH=build/versions/transformers-$* $(BIN)/python -m pytest -m "not gpu" tests/torch/test_any_transformers.py
 
 test-jax-%: $(VENV)/.tools
 	$(BIN)/uv venv --quiet --allow-existing $(if $(filter newest,$*),--python $(NEWEST_PYTHON)) build/versions/jax-$*

@@ -124,6 +124,7 @@ def _constants(step: Step, problem: Problem, tile: Tile, slots: int) -> dict[str
         "kRotaryCols": rotation.cols,
         "kHeadCols": rotation.head_cols or 1,
         "kRotaryRun": rotation.run(tile.elements),
+        "kSkipsTokens": options.skips_tokens and "cos" in step.slots,
         "kRotatesFirst": options.rotate_first and "cos" in step.slots,
         "kInterleaved": rotation.interleaved,
         "kHalfTables": rotation.has_half_tables,

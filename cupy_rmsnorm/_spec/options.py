@@ -54,6 +54,7 @@ class Options(NamedTuple):
     total_order: tuple[int, ...] | None = None
     dx_order: tuple[int, ...] | None = None
     scale_format: ScaleFormat = "float32"
+    skips_tokens: bool = False  # where a rotation's sine is infinite, the values pass as they are
 
     @property
     def gates_after(self) -> bool:

@@ -3,6 +3,7 @@
 //   y = norm * cos + P(norm) * s, and dnorm = dy * cos + P(dy * s)
 //
 // With kRotatesFirst, x takes the norm's place there, and the norm takes the result.
+// With kSkipsTokens, an infinite sine marks a token that passes. A sine of 0 would turn its infinities' partners to NaN.
 //
 // The planner says where P finds its values. In memory they are always to be had: the thread loads
 // its partners' inputs and works them out again, so no tile has to hold both columns of a pair.
@@ -87,10 +88,11 @@ template <class T> class Rotation {
   DEVICE Values signed_sin(const T& tile, int k, Acc sign) const {
     return sin.values(k) * Values::each([&](int i) { return is_first(tile, k, i) ? -sign : sign; });
   }
-  DEVICE static Values where_rotated(const T& tile, int k, const Values& rotated, const Values& passed) {
+  DEVICE Values where_rotated(const T& tile, int k, const Values& rotated, const Values& passed) const {
     return Values::each([&](int i) {
       const bool rotates = T::kPartner == Partner::kInThread ? k < 2 * kApart : HeadColumn::of(tile, k, i).rotates();
-      return rotates ? rotated.at[i] : passed.at[i];
+      const bool is_skipped = kSkipsTokens && sin.values(k).at[i] > kLargestFloat;
+      return rotates && !is_skipped ? rotated.at[i] : passed.at[i];
     });
   }
 

@@ -43,7 +43,7 @@ from .fusing import (
     uneven,
     whole,
 )
-from .models import built, timm
+from .models import built, small_model, timm
 
 pytestmark = needs_fusing
 F32 = torch.float32
@@ -417,21 +417,6 @@ def test_a_rotation_that_the_block_returns_may_be_changed(kernel_device):
     assert "the caller may change" in str(report)
 
 
-@pytest.mark.parametrize("fuse", [False, "always"])
-def test_writing_into_a_norms_input_names_the_cause_and_the_cure(kernel_device, fuse):
-    def body(m, x, *_):
-        x = x.clone()
-        x += m.a(m.norm(x))
-        return x
-
-    fused, stock, _ = pair(body, kernel_device)
-    ours.patch(fused, fuse=fuse)
-    with pytest.raises(RuntimeError, match=r"(?s)inplace.*keeps its input.*memory_efficient=True"):
-        run(fused).sum().backward()
-    ours.patch(fused, fuse=fuse, memory_efficient=True)
-    assert_as_stock(fused, stock, run)
-
-
 SETTINGS = {
     "disabled": lambda: torch._dynamo.config.patch(disable=True),
     "no recompiling": lambda: torch.compiler.set_stance("fail_on_recompile"),
@@ -567,13 +552,86 @@ def test_a_copy_of_a_block_runs_itself_and_not_the_original(kernel_device, copie
     assert torch.equal(twin(*given), -given[0]) and type(twin) is Block
 
 
-def test_a_model_that_is_dropped_is_freed(kernel_device):
-    fused, _, report = pair(added, kernel_device, F32)
-    run(fused)
-    weight = weakref.ref(fused.layers[0].a.weight)
+@contextlib.contextmanager
+def no_garbage_collection():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("body", [added, with_assertion], ids=["fused", "refused"])
+@pytest.mark.parametrize("dropped", ["the model", "a copy", "a block"])
+def test_a_model_that_is_dropped_is_freed_at_once(kernel_device, dropped, body):
+    fused, _, report = pair(body, kernel_device, F32)
+    fused = copy.deepcopy(fused) if dropped == "a copy" else fused
+    with no_garbage_collection():
+        run(fused).sum().backward()
+        weights = [weakref.ref(each.untyped_storage()) for each in fused.layers[0].parameters()]
+        if dropped == "a block":
+            del fused.layers[0]
+        else:
+            del fused
+        assert not any(each() is not None for each in weights)
+    assert report.share_fused == (body is added and dropped != "a copy")
+
+
+@pytest.mark.parametrize("options", [{}, {"fuse": "always"}], ids=str)
+def test_a_model_of_transformers_is_freed_at_once(kernel_device, options):
+    model, tokens = (
+        small_model("Qwen3", rms_norm_eps=3e-6).to(kernel_device),
+        torch.ones(2, 6, device=kernel_device).long(),
+    )
+    with no_garbage_collection():
+        ours.patch(model, **options)
+        model(tokens, labels=tokens).loss.backward()
+        model.generate(tokens, max_new_tokens=2)
+        weights = [weakref.ref(each.untyped_storage()) for each in model.parameters()]
+        del model
+        assert not any(each() is not None for each in weights)
+
+
+def test_a_forward_outlives_its_block(kernel_device):
+    fused, stock, report = pair(added, kernel_device, F32)
+    forward, given = fused.layers[0].forward, inputs(fused)
     del fused
-    gc.collect()
-    assert weight() is None and report.share_fused == 1
+    close(forward(*given), stock.layers[0](*given))
+    assert report.share_fused == 1
+
+
+def test_a_cached_function_keeps_its_table(kernel_device):
+    @functools.lru_cache
+    def table(width):
+        return torch.randn(width, device=kernel_device)
+
+    fused, stock, report = pair(lambda m, x, *_: added(m, F.dropout(x, 0.2)) * table(32), kernel_device, F32)
+    found = [(torch.manual_seed(seed), run(fused))[1] for seed in (1, 2)]
+    table.cache_clear()
+    close(found, [(torch.manual_seed(seed), run(stock))[1] for seed in (1, 2)])
+    assert "it calls `table`, whose cache a graph would bypass" in str(report)
+
+
+def test_a_cached_number_is_the_caches_until_that_is_cleared(kernel_device):
+    numbers = iter([2.0, 3.0])
+    factor = functools.cache(lambda name: next(numbers))
+    fused, stock, report = pair(lambda m, x, *_: added(m, x) * factor("gain"), kernel_device, F32)
+    for _ in range(2):
+        assert_as_stock(fused, stock, run)
+        assert_as_stock(fused, stock, run)
+        factor.cache_clear()
+    assert report.share_fused == 1
+
+
+@torch.no_grad()
+def test_a_function_that_is_replaced_after_capture(kernel_device, monkeypatch):
+    """With the package `kernels`, transformers wraps this one, and Dynamo does not guard it."""
+    stock, tokens = uneven(small_model("Llama"), kernel_device, F32), torch.arange(12, device=kernel_device).view(2, 6)
+    report = ours.patch(fused := copy.deepcopy(stock), fuse="always")
+    before = fused(tokens, use_cache=False).logits
+    monkeypatch.setattr(f"{type(stock).__module__}.apply_rotary_pos_emb", lambda q, k, *_: (q * 90, k))
+    close(found := fused(tokens, use_cache=False).logits, stock(tokens).logits, rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(found, before, atol=1e-3) and report.share_fused == 1, str(report)
 
 
 OFFSET = 1e-6

@@ -55,6 +55,16 @@ def assert_generates_as_stock(fused, stock, make_settings=dict, batch=2):
     assert_same_state(found.past_key_values, wanted.past_key_values)
 
 
+def test_a_call_that_raises_adds_no_layer_to_an_empty_cache(kernel_device):
+    """A cache without a config grows as it is updated. Its length would otherwise count a layer with nothing in it."""
+    fused, stock, _ = twins("Llama", kernel_device)
+    for model in (fused, stock):
+        cache, wrong_width = transformers.DynamicCache(), torch.ones(1, 2, 5, device=kernel_device)
+        with pytest.raises(RuntimeError):
+            model.model.layers[0](wrong_width, past_key_values=cache)
+        assert len(cache.layers) == 0
+
+
 LAYERS = {"num_hidden_layers": 4}
 SLIDING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"] * 2, **LAYERS}
 LINEAR = {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}

@@ -223,6 +223,22 @@ def test_rotations(kernel_device, name):
     assert not any("rotation" in entry.note for entry in report.unfused), str(report)
 
 
+@pytest.mark.parametrize("differentiates_twice", [False, True])
+def test_an_infinity_in_a_token_that_skips_the_rotation_stays_where_it_is(kernel_device, differentiates_twice):
+    def body(m, x, cos, sin):
+        return after_two_tokens(x.view(3, -1, 2, 16), cos, sin).flatten(2)
+
+    fused, stock, report = pair(body, kernel_device, layers=1)
+    x, cos, sin = inputs(fused)
+    x[:, 1, 3] = torch.inf
+    found = []
+    for model in (fused, stock):
+        y = model.layers[0](leaf := x.clone().requires_grad_(), cos, sin)
+        found.append((y, *torch.autograd.grad(y, leaf, x.clone().requires_grad_(), create_graph=differentiates_twice)))
+    torch.testing.assert_close(*found, atol=0.04, rtol=0.02)
+    assert fusions(report) == {ALONE: 1} and not any(each.isnan().any() for each in found[0])
+
+
 def test_a_rotation_that_is_not_taken_is_in_the_report(kernel_device):
     report = check(after(three_tables), {}, kernel_device)
     assert str(report).count("rotation: it has other tables") == 1

@@ -5,6 +5,8 @@ It follows the norm, or with `rotate_first` precedes it.
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
@@ -92,22 +94,30 @@ class Rotation(FusedStep):
 def _rotated(formula: Formula[Values], values: Values) -> Values:
     own, passed, cos, sin = _split(formula, values)
     turned = formula.rounded(own * cos, "cos") + formula.rounded(_quarter_turn(formula, own) * sin, "sin")
-    return formula.concatenate([formula.rounded(turned, "rotated"), passed])
+    return _joined(formula, formula.rounded(turned, "rotated"), own, passed)
 
 
 def _rotated_back(formula: Formula[Values], gradient: Values) -> Values:
     own, passed, cos, sin = _split(formula, gradient)
-    return formula.concatenate([own * cos - _quarter_turn(formula, own * sin), passed])
+    return _joined(formula, own * cos - _quarter_turn(formula, own * sin), own, passed)
 
 
 def _rotated_tangent(formula: Formula[Values], tangent: Values) -> Values:
     own, passed, cos, sin = _split(formula, tangent)
-    return formula.concatenate([own * cos + _quarter_turn(formula, own) * sin, passed])
+    return _joined(formula, own * cos + _quarter_turn(formula, own) * sin, own, passed)
+
+
+def _joined(formula: Formula[Values], turned: Values, own: Values, passed: Values) -> Values:
+    if formula.options.skips_tokens:
+        turned = formula.where(operator.eq(formula.operand("sin")[..., :1], math.inf), own, turned)
+    return formula.concatenate([turned, passed])
 
 
 def _split(formula: Formula[Values], values: Values) -> tuple[Values, Values, Values, Values]:
     """The columns that rotate, those that pass, and the tables with an entry for each of the first."""
     cos, sin = formula.operand("cos"), formula.operand("sin")
+    if formula.options.skips_tokens:  # the infinity must not reach a gradient
+        sin = formula.where(operator.eq(sin, math.inf), 0, sin)
     cols = formula.options.rotary_dim or cos.shape[-1]
     if cos.shape[-1] != cols:
         cos, sin = _paired(formula, cos, cos), _paired(formula, sin, sin)

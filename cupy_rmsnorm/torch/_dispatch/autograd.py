@@ -18,9 +18,8 @@ from .request import Request, Tensors, present
 
 NO_FP8_GRADIENT = "rms_norm_fp8 has no gradient; call it under torch.no_grad(), or detach its inputs"
 _WRITTEN_IN_PLACE = (
-    "cupy_rmsnorm's norm keeps its input for backward, where a norm that works on a float32 copy does not. If that "
-    "input is later written, as in `x += f(norm(x))`, write `x = x + f(norm(x))`, or pass memory_efficient=True, which "
-    "keeps the output instead."
+    "cupy_rmsnorm's norm keeps its input for backward, so write `x = x + f(norm(x))` in place of `x += f(norm(x))`. A "
+    "patched model keeps a copy if its first step makes such a write. If yours has only now begun to, patch it again."
 )
 
 

@@ -1,7 +1,7 @@
 """Training on plain tensors, where host time matters: one guard, the allocations and the launch, each way."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -79,24 +79,27 @@ class _RecordedCall:
         tape, is_needed = self.tape, dict(zip(self.inputs, wanted, strict=True))
         needs = [is_needed[name] for name in tape.inputs]
 
-        def in_order(dy: _T, by_tape: Sequence[_T]) -> tuple[_T | None, ...]:
-            """One for each argument of forward. A shift that is not on the tape gets dy itself."""
-            found = {"shift": dy} | dict(zip(tape.inputs, by_tape, strict=False))
-            return None, *[found.get(name) if need else None for name, need in is_needed.items()]
-
         incoming = present(self.returned_names, gradients)
         tensors = {f"d{name}": gradient for name, gradient in incoming.items()} | tape.operands(saved)
         is_direct = not (is_watched() or is_grad_enabled()) and all(map(is_plain, tensors.values()))
         if not (is_direct and any(needs)) or "y" not in incoming or "rstd" in incoming:
-            return in_order(gradients[0], tape.backward(saved, incoming, needs) if any(needs) else ())
-        request = tape.request(tensors, needs)
-        launch = kernel_call(request)
-        placed = picker([None, "dy", *request.results], in_order("dy", tape.gradient_names(needs)))
+            return self._in_order(is_needed, gradients[0], tape.backward(saved, incoming, needs) if any(needs) else ())
+        return self._prepared_backward(tape.request(tensors, needs), is_needed, key)(*tensors.values())
+
+    def _prepared_backward(self, request: Request, is_needed: Mapping[str, bool], key: Hashable) -> Run:
+        tape, launch = self.tape, kernel_call(request)
+        needs = [is_needed[name] for name in tape.inputs]
+        placed = picker([None, "dy", *request.results], self._in_order(is_needed, "dy", tape.gradient_names(needs)))
 
         def run(*given: Tensor) -> tuple[Tensor, ...]:
             return placed((None, given[0], *launch(*given)))
 
-        return prepared.remember(key, request, run)(*tensors.values())
+        return prepared.remember(key, request, run)
+
+    def _in_order(self, is_needed: Mapping[str, bool], dy: _T, by_tape: Sequence[_T]) -> tuple[_T | None, ...]:
+        """One for each argument of forward. A shift that is not on the tape gets dy itself."""
+        found = {"shift": dy} | dict(zip(self.tape.inputs, by_tape, strict=False))
+        return None, *[found.get(name) if need else None for name, need in is_needed.items()]
 
 
 class CupyNorm(torch.autograd.Function):

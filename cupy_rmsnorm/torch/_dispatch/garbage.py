@@ -14,3 +14,13 @@ def no_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def leaving_no_garbage() -> Iterator[None]:
+    """With no collection meanwhile, all that is made in here stays young, and collecting the young is quick."""
+    try:
+        with no_collection():
+            yield
+    finally:
+        gc.collect(0)

@@ -298,6 +298,17 @@ def map_tensors(cls: type[_F], change: Callable[[_F], object], tree: Any) -> Any
     return torch.utils._pytree.tree_map_only(cls, change, tree)
 
 
+class WriteCounter:
+    """Follows the writes into a tensor and its views, without keeping its memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._alias, self._version = tensor.detach(), tensor._version
+        self._alias.data = tensor.new_empty(0)  # it keeps its version counter
+
+    def has_advanced(self) -> bool:
+        return self._alias._version != self._version
+
+
 def shares_its_memory(tensor: Tensor) -> bool:
     """Whether any other tensor has it too. The two other users are this tensor and the storage's Python object."""
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
@@ -495,7 +506,8 @@ def is_compilers_own_operator(namespace: str, name: str) -> bool:
 
 # ---- Driving Dynamo.
 
-# A setting that a version lacks is one whose behaviour that version lacks too.
+# Every other setting of Dynamo's is put back to its default while we trace, but for those that the user's stay.
+_USERS_SETTINGS = ("disable", "verbose")
 _DYNAMO_SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # so that layers which differ in an int share a graph
     "specialize_float": False,
@@ -509,10 +521,12 @@ _DYNAMO_SETTINGS = {
     "fake_tensor_cache_enabled": False,  # with symbolic sizes, filling it takes as long as the work that it saves
     "optimize_ddp": False,  # only a compiled backward needs its graph cut at DDP's buckets
 }
+# A setting that a version lacks is one whose behaviour that version lacks too.
 _LATER_DYNAMO_SETTINGS = {
     "use_recursive_dict_tags_for_guards": False,
     "enable_dynamo_decompositions": False,
     "record_runtime_overhead": False,
+    "run_gc_after_compile": False,  # it would make the trace's garbage too old for the quick collection that follows
 }
 _LOGGERS = ("torch._dynamo", "torch._subclasses", "torch.fx.experimental")
 _MARKS = "_dynamo"  # how the names of Dynamo's attributes on a tensor start
@@ -528,12 +542,18 @@ def dynamo_settings(dynamic_sources: str) -> Iterator[None]:
     later = {name: value for name, value in _LATER_DYNAMO_SETTINGS.items() if hasattr(config, name)}
     with (
         torch._dynamo.convert_frame.compile_lock,
-        config.patch(_DYNAMO_SETTINGS | later),
-        shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
-        torch.compiler.config.patch(dynamic_sources=dynamic_sources),  # type: ignore[attr-defined]
+        _pinned(config, _DYNAMO_SETTINGS | later),
+        _pinned(shapes, {"use_duck_shape": False}),
+        _pinned(torch.compiler.config, {"dynamic_sources": dynamic_sources}),
         torch.compiler.set_stance("default"),
     ):
         yield
+
+
+def _pinned(config: Any, ours: Mapping[str, object]) -> contextlib.AbstractContextManager[object]:
+    entries = {name: entry for name, entry in config._config.items() if not entry.alias and name not in _USERS_SETTINGS}
+    changed = {name: entry.default for name, entry in entries.items() if getattr(config, name) != entry.default}
+    return config.patch({**changed, **ours})  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
@@ -609,6 +629,33 @@ def noting_traced_code(note: Callable[[types.CodeType, dict[str, Any]], None]) -
         return run(frame)
 
     with mock.patch.object(InstructionTranslatorBase, "run", note_and_run):
+        yield
+
+
+@contextlib.contextmanager
+def answering_cached_calls(
+    is_ours_to_answer: Callable[[str | None], bool], answer: Callable[..., object]
+) -> Iterator[None]:
+    """`answer(function, args, kwargs)` gives the constant that a function under `lru_cache` returns.
+
+    Its `args` are None if any argument is no constant. The first function is given the name of the function's module.
+    """
+    from torch._dynamo.variables import ConstantVariable
+    from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+
+    call = WrapperUserFunctionVariable.call_function
+
+    def call_or_answer(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        function = self.wrapper_obj
+        if not (hasattr(function, "cache_info") and is_ours_to_answer(function.__module__)):
+            return call(self, tx, args, kwargs)
+        is_method = type(self) is not WrapperUserFunctionVariable
+        if is_method or not all(each.is_python_constant() for each in (*args, *kwargs.values())):
+            return answer(function, None, {})
+        named = {name: each.as_python_constant() for name, each in kwargs.items()}
+        return ConstantVariable.create(answer(function, [each.as_python_constant() for each in args], named))
+
+    with mock.patch.object(WrapperUserFunctionVariable, "call_function", call_or_answer):
         yield
 
 
@@ -690,7 +737,8 @@ def keeping_guards(is_needed: Callable[[str], bool]) -> dict[str, Any] | None:
     def kept(guards: Sequence[Any]) -> list[bool]:
         return list(map(is_kept, guards))
 
-    return {"guard_filter_fn": kept} if torch.__version__ >= "2.8" else None
+    # In torch 2.8 a filter makes Dynamo read every guard's source, which raises for a function that `kernels` wraps.
+    return {"guard_filter_fn": kept} if torch.__version__ >= "2.9" else None
 
 
 class Guards:

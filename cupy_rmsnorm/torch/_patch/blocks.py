@@ -22,6 +22,7 @@ from .classes import BLOCK, FUSION, ModuleClass, ask_for_fusion, forward_like, i
 from .finding import blocks_of, children_with_norms, is_wrapper
 from .fusion import inductor
 from .report import Ledger
+from .weak_module import WeakModule, module_of
 
 _numbers = itertools.count()
 
@@ -76,7 +77,8 @@ def _step_counts_of(model: Module) -> loops.StepCounts | None:
 # The forward is an attribute of the instance, because other libraries look a block up by its exact class.
 
 
-def _call(module: Module, _: ModuleClass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(owner: Module | WeakModule, _: ModuleClass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    module = module_of(owner)
     if is_dynamo_compiling():
         ask_for_fusion(module)
         own_forward = type(module).forward  # Dynamo cannot call a method of a class that is allowed in its graphs
@@ -99,14 +101,15 @@ def _forward_of(block_class: ModuleClass) -> Callable[..., Any]:
 
 def _install(module: Module) -> None:
     """A plain copy would keep a forward that is bound to the original, so the ways of copying are ours too."""
-    forward = types.MethodType(_forward_of(type(module)), module)  # type: ignore[arg-type]
+    owner = WeakModule(module, own_attributes=("forward", BLOCK, "__reduce_ex__", REPLICATE))
+    forward = types.MethodType(_forward_of(type(module)), owner)  # type: ignore[arg-type]
     if "forward" in vars(module):
         for replace in list(keepers_of_forward(module, type(module).forward)):
             replace(forward)
     else:
         vars(module)["forward"] = forward
-    vars(module)["__reduce_ex__"] = types.MethodType(_reduce, module)
-    vars(module)[REPLICATE] = types.MethodType(_replica, module)
+    vars(module)["__reduce_ex__"] = types.MethodType(_reduce, owner)
+    vars(module)[REPLICATE] = types.MethodType(_replica, owner)
 
 
 def _without_ours(attributes: dict[str, object]) -> dict[str, object]:
@@ -116,12 +119,14 @@ def _without_ours(attributes: dict[str, object]) -> dict[str, object]:
     return kept
 
 
-def _reduce(module: Module, protocol: int) -> tuple[object, ...]:
+def _reduce(owner: WeakModule, protocol: int) -> tuple[object, ...]:
+    module = module_of(owner)
     return _blank, (type(module),), _without_ours(module.__getstate__())
 
 
-def _replica(module: Module) -> Module:
+def _replica(owner: WeakModule) -> Module:
     """DataParallel makes one for every call, which no graph would outlive."""
+    module = module_of(owner)
     replica: Module = getattr(type(module), REPLICATE)(module)
     replica.__dict__ = _without_ours(vars(replica))
     return replica

@@ -10,6 +10,7 @@ import torch
 
 from .._dispatch.exporting import may_be_exporting
 from .._dispatch.internals import constant_under_dynamo
+from .weak_module import module_of
 
 FUSION = "_cupy_rmsnorm_fusion"  # the attribute with what the modules of one patch(fuse=True) share
 BLOCK = "_cupy_rmsnorm_block"
@@ -82,7 +83,7 @@ def keepers_of_forward(module: torch.nn.Module, function: Callable[..., Any] | N
     for _ in range(_MOST_WRAPPERS + 1):
         others = []
         for replace, value in places:
-            bound = value if isinstance(value, types.MethodType) and value.__self__ is module else None
+            bound = value if isinstance(value, types.MethodType) and module_of(value.__self__) is module else None
             if bound and (bound.__func__ is function if function else is_block_forward(bound)):
                 yield replace
             else:

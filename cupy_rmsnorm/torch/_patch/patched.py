@@ -12,8 +12,9 @@ from torch.overrides import has_torch_function_variadic
 
 from .._dispatch import prepared
 from .._dispatch.exporting import is_exporting
-from .._dispatch.internals import constant_under_dynamo, guards_suffice, own_parameters
+from .._dispatch.internals import constant_under_dynamo, guards_suffice, own_parameters, transforms_are_active
 from .._dispatch.kernels import has_kernels
+from .._dispatch.overwriting import OverwriteWatch
 from . import sizes
 from .arithmetic import Settings
 from .classes import FUSION, ModuleClass, ask_for_fusion, become, forward_like, is_capturing
@@ -31,6 +32,7 @@ class _NormState(NamedTuple):
     settings: Settings
     least_bytes: tuple[int, int]  # without a gradient and with one. Its own forward is faster on a smaller input
     identity: str  # the same for norms with one verdict and the same settings
+    overwrites: OverwriteWatch
 
 
 class Patched(torch.nn.Module):
@@ -58,7 +60,8 @@ class Patched(torch.nn.Module):
 def adopt(module: torch.nn.Module, verdict: Verdict, settings: Settings) -> _NormState:
     verdict = verdict.under(settings)
     native = verdict.arithmetic.native if verdict.arithmetic and settings.skips_small else None
-    state = _NormState(verdict, settings, sizes.least_bytes_of_a_norm(native), f"{verdict.number} {settings}")
+    least_bytes, identity = sizes.least_bytes_of_a_norm(native), f"{verdict.number} {settings}"
+    state = _NormState(verdict, settings, least_bytes, identity, OverwriteWatch())
     vars(module).update({OPTIONS: settings._asdict(), STATE: state})
     return state
 
@@ -108,9 +111,15 @@ def _call(module: Patched, original: ModuleClass, args: tuple[Any, ...], kwargs:
         verdict, is_recorded = state.verdict, is_grad_enabled()
         if x.nbytes < state.least_bytes[is_recorded]:
             return _by_torch(module, original, x)
-        if verdict.arithmetic and verdict.forward is original.forward and verdict.watch.settings_hold(module):
+        is_plain = not is_recorded or state.settings.memory_efficient or state.overwrites.is_idle()
+        if (
+            is_plain
+            and verdict.arithmetic
+            and verdict.forward is original.forward
+            and verdict.watch.settings_hold(module)
+        ):
             weight = own_parameters(module).get(verdict.arithmetic.weight)
-            if known := prepared.find((state, is_recorded, torch.is_autocast_enabled()), (x, weight)):
+            if known := prepared.find((state.identity, is_recorded, torch.is_autocast_enabled()), (x, weight)):
                 return known.run(x, weight)[0]
     y = _on_kernels(module, original, state, args, kwargs)
     return original.forward(module, *args, **kwargs) if y is None else y
@@ -158,11 +167,24 @@ def _on_kernels(
     norm = arithmetic.norm(x, gate, weight, state.settings.memory_efficient)
     if is_dynamo_compiling():
         ask_for_fusion(module)
-    y = arithmetic.apply(norm, x, gate, weight, bias)
+    saves_input = gate is not None or not state.settings.memory_efficient
+    if saves_input and is_grad_enabled() and _runs_eagerly() and not state.overwrites.is_idle():
+
+        def apply(x: Tensor, gate: Tensor | None = None) -> Tensor:
+            return arithmetic.apply(norm, x, gate, weight, bias)
+
+        y = state.overwrites.run(apply, x) if gate is None else state.overwrites.run(apply, x, gate)
+    else:
+        y = arithmetic.apply(norm, x, gate, weight, bias)
     if guards_suffice() and arithmetic.is_usual and own_parameters(module).get(arithmetic.weight) is weight:
         is_recorded = is_grad_enabled()
-        prepared.share((norm, is_recorded), (state, is_recorded, torch.is_autocast_enabled()), (x, weight))
+        prepared.share((norm, is_recorded), (state.identity, is_recorded, torch.is_autocast_enabled()), (x, weight))
     return y
+
+
+def _runs_eagerly() -> bool:
+    """A compiler or a function transform keeps its own account of writes."""
+    return not (is_dynamo_compiling() or is_exporting() or transforms_are_active() or torch.jit.is_tracing())
 
 
 def _own_forward_is_faster(state: _NormState, x: Tensor | None) -> bool:

@@ -78,7 +78,9 @@ def judge(module: torch.nn.Module, original: ModuleClass, at_rest: bool) -> tupl
             return verdict, False
 
     start = time.perf_counter()
-    verdict = isolated(_probe, Observer(module, original, shape_of), shapes, declared)
+    observer = Observer(module, original, shape_of)
+    verdict = isolated(_probe, observer, shapes, declared)
+    vars(observer).clear()  # it lies in a cycle, which would keep the module after the model is dropped
     known.appendleft(verdict)
     _log.debug("probed %s in %.0f ms: %s", original.__name__, 1000 * (time.perf_counter() - start), verdict.reason)
     return verdict, True

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -24,6 +24,7 @@ from .refusal import Refusal
 if TYPE_CHECKING:
     from ..blocks import Fusion
 
+_T = TypeVar("_T")
 _log = logging.getLogger("cupy_rmsnorm")
 _TOO_SMALL = 'the call was too small to gain. Pass fuse="always" to fuse it all the same'
 _NO_VIEW = contextlib.nullcontext()
@@ -69,14 +70,14 @@ class Block:
         try:
             return self._call_graph(given)
         except Refusal as raised:
-            refusal = raised.with_traceback(None)
+            refusal = raised.without_frames()
         return self._call_own_forward(given, refusal)
 
     def _call_graph(self, given: Arguments) -> Any:
         """Raises a Refusal, with nothing changed, if the block's own forward must answer."""
-        route = self._route_of(given)
+        route = _or_refusal(self._route_of, given)
         with route.view or _NO_VIEW:
-            graph = self._graph_for(given, route)
+            graph = _or_refusal(self._graph_for, given, route)
             if route.step:
                 route.step.note_traced_code(graph.code)
             try:
@@ -98,12 +99,12 @@ class Block:
             graph = checkpoint.recall(module)
             return graph.run(module, args, kwargs) if graph else type(module).forward(module, *args, **kwargs)
         try:
-            route = self._route_of(given)
+            route = _or_refusal(self._route_of, given)
             if route.view:
                 raise Refusal("it has a cache inside a checkpoint; pass use_cache=False", tries_parts=False)
-            graph = self._graph_for(given, route)
+            graph = _or_refusal(self._graph_for, given, route)
         except Refusal as raised:
-            graph, refusal = None, raised.with_traceback(None)
+            graph, refusal = None, raised.without_frames()
         checkpoint.remember(module, graph)
         if graph is None:
             return self._call_own_forward(given, refusal)
@@ -184,8 +185,22 @@ class Block:
                 graph = build.add_graph(shelf, given, tensors, view.tensors() if view else [])
         except Refusal as refusal:
             raise _NoMoreGraphs(shelf, refusal) from None
+        except Exception as error:  # it would come again, after another trace
+            _log.debug("could not keep a graph", exc_info=True)
+            raise _NoMoreGraphs(shelf, Refusal.of_failure(error)) from None
         self.fusion.ledger.add_findings(self.class_name, graph.findings)
         return graph
+
+
+def _or_refusal(find: Callable[..., _T], *arguments: object) -> _T:
+    """Finding a graph rests on private parts of torch and transformers, which any version may lack or change."""
+    try:
+        return find(*arguments)
+    except Refusal:
+        raise
+    except Exception as error:
+        _log.debug("could not look for a graph", exc_info=True)
+        raise Refusal.of_failure(error) from None
 
 
 def _first_tensor(values: tuple[object, ...]) -> Tensor:

@@ -5,6 +5,8 @@ and take a graph for every block. So while a graph runs, the list is swapped for
 Dynamo traces the cache's own methods, and what they set is set on the real cache and the real layer.
 """
 
+import functools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -22,6 +24,11 @@ _PAIR = "EncoderDecoderCache"
 def is_cache(kind: type) -> bool:
     """Of any kind. `CacheView` says whether it can be served."""
     return any(each.__module__ == _HOME and each.__name__ == "Cache" for each in kind.__mro__)
+
+
+@functools.cache
+def _has_layers_that_we_know() -> bool:
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= (4, 57)
 
 
 def _refuse_other_layer() -> NoReturn:  # type: ignore[misc]
@@ -77,6 +84,11 @@ class CacheView:
             if type(part).__module__ != _HOME or type(part).__name__ not in _KNOWN:
                 raise Refusal(
                     f"its cache is a {type(part).__name__}; use a DynamicCache or a StaticCache", tries_parts=False
+                )
+            if not _has_layers_that_we_know():
+                raise Refusal(
+                    "a cache is served only from transformers 4.57. Upgrade, or train with use_cache=False",
+                    tries_parts=False,
                 )
             if part.offloading:
                 raise Refusal("its cache is offloaded; keep the cache on the GPU to fuse", tries_parts=False)

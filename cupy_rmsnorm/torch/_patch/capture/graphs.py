@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._dispatch import internals
+from ..._dispatch.garbage import leaving_no_garbage
 from .. import sizes
 from . import modes, tracing
 from .arguments import varying_axes
@@ -33,7 +34,7 @@ class BlockGraph:
     def __init__(self, function: types.FunctionType, trace: tracing.Trace, first_bytes: int) -> None:
         self.guards = internals.Guards(function)
         self.run = internals.traced_code(function, modes.leaving_modes(trace.module.graph, trace.module.forward))
-        self.code, self.findings = trace.code, trace.findings
+        self.code, self.premises, self.findings = trace.code, trace.premises, trace.findings
         self.least_bytes = sizes.least_bytes_of_a_graph(trace.launches_saved, trace.largest_fused / max(first_bytes, 1))
         self.can_run_again = trace.can_run_again
         self.fuses = any(each.is_fused for each in trace.findings)
@@ -50,13 +51,13 @@ class Shelf:
 
     def find(self, arguments: Arguments) -> BlockGraph | None:
         for graph in self.graphs:
-            if graph.guards.hold(arguments):
+            if graph.guards.hold(arguments) and graph.premises.hold():
                 return graph
         return None
 
     def check_room(self, arguments: Arguments) -> None:
         """Raises a Refusal if a graph for this call, which none serves, would only be the next of many."""
-        self.graphs = [graph for graph in self.graphs if not graph.guards.have_lapsed()]
+        self.graphs = [graph for graph in self.graphs if graph.premises.hold() and not graph.guards.have_lapsed()]
         failures = [graph.guards.first_failure(arguments) for graph in self.graphs]
         values = collections.defaultdict(set)
         for failure in failures:
@@ -105,9 +106,9 @@ class Build:
         module, lengths = arguments["module"], given[0].shape[:-1]
         function = tracing.new_function(self._name, type(module).forward)
         symbolic_axes = [(tensor, varying_axes(tensor, lengths)) for tensor in dict.fromkeys([*given, *cached])]
-        trace = tracing.trace(
-            function, (module, arguments["args"], arguments["kwargs"]), symbolic_axes, shelf.is_for_replay
-        )
+        with leaving_no_garbage():  # Dynamo's cycles would keep the block's weights after the model is dropped
+            call = module, arguments["args"], arguments["kwargs"]
+            trace = tracing.trace(function, call, symbolic_axes, shelf.is_for_replay)
         graph = BlockGraph(function, trace, sizes.bytes_of(given[0]))
         shelf.graphs = [*shelf.graphs, graph]
         return graph

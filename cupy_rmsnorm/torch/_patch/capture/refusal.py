@@ -1,5 +1,7 @@
 """Why a call runs its block's own forward."""
 
+import torch
+
 
 class Refusal(Exception):
     """Its text goes into the report. It says what happened and, where the user can do something, what."""
@@ -8,6 +10,17 @@ class Refusal(Exception):
         super().__init__(reason)
         self.reason = reason
         self.tries_parts = tries_parts  # whether the block's children may be captured in its place
+
+    @classmethod
+    def of_failure(cls, error: Exception) -> "Refusal":
+        first_line = str(error).strip().partition("\n")[0]
+        reason = f"fusing does not work with torch {torch.__version__} and the libraries beside it"
+        return cls(f"{reason} ({type(error).__name__}: {first_line[:120]})", tries_parts=False)
+
+    def without_frames(self) -> "Refusal":
+        """Kept in a variable, it would make a cycle with the frames that it passed, which hold the block."""
+        self.__context__ = None
+        return self.with_traceback(None)
 
     def confirm(self) -> None:
         """Called once the block's own forward has served the call without raising."""

@@ -25,10 +25,12 @@ from ..fusion import fuse, inductor
 from ..fusion.attention import attend_in_place
 from ..fusion.memory import inputs_memory, written_memory
 from ..fusion.operations import NodeKind, kind_of, launches_kernel, name_of
+from ..fusion.overwriting import keep_inputs_for_backward
 from ..fusion.values import is_tensor, value
 from ..patched import STATE
 from ..report import Finding
 from . import modes
+from .premises import CachedAnswer, Premises, ask_cache, is_unchanging
 from .refusal import Refusal
 
 _log = logging.getLogger("cupy_rmsnorm")
@@ -58,6 +60,7 @@ class Trace:
 
     module: GraphModule
     code: list[tuple[types.CodeType, dict[str, Any]]]  # of each function that it stands for, with its globals
+    premises: Premises
     findings: list[Finding]
     launches_saved: int  # over plain `patch`
     largest_fused: int  # the bytes of the largest result of one of our calls, in the call that was traced
@@ -72,6 +75,7 @@ class _Tracer:
     def __init__(self, is_for_replay: bool) -> None:
         self._is_for_replay = is_for_replay
         self.code: dict[types.CodeType, dict[str, Any]] = {}
+        self._answers: list[CachedAnswer] = []
         self.trace: Trace | None = None
         self.objection: str | None = None
 
@@ -83,6 +87,13 @@ class _Tracer:
             known = internals.example_float(given)
             return given if known is None else known
         return given
+
+    def cached_answer(self, function: object, args: Sequence[object] | None, kwargs: dict[str, object]) -> object:
+        try:
+            self._answers.append(ask_cache(function, args, kwargs))
+        except Refusal as refusal:
+            self.refuse(refusal.reason)
+        return self._answers[-1].answer
 
     def refuse(self, objection: str) -> NoReturn:
         """Dynamo wraps the exception in one of its own, so the reason is kept here."""
@@ -107,10 +118,17 @@ class _Tracer:
         saved = launches - sum(map(launches_kernel, graph.nodes))
         if self._is_for_replay:
             attend_in_place(graph)
+        largest_fused = _largest_fused(graph)
+        keep_inputs_for_backward(graph)
         modes.track(graph)
-        # Dynamo's own module would put off writing its code.
         self.trace = Trace(
-            GraphModule(module, graph), [*self.code.items()], findings, saved, _largest_fused(graph), can_run_again
+            module=GraphModule(module, graph),  # Dynamo's own module would put off writing its code
+            code=[*self.code.items()],
+            premises=Premises(self.code.items(), self._answers),
+            findings=findings,
+            launches_saved=saved,
+            largest_fused=largest_fused,
+            can_run_again=can_run_again,
         )
         return _stop
 
@@ -186,24 +204,29 @@ def trace(
         return found
     except Exception as error:  # Dynamo raises many kinds, and passes on those of the code that it traces
         _log.debug("could not capture %s", type(call[0]).__name__, exc_info=True)
-        raise Refusal(f"it could not be captured whole: {tracer.objection or _in_plain_words(error)}") from None
-    raise AssertionError("Dynamo ran a block without tracing it")
+        objection = tracer.objection or _in_plain_words(error)
+    else:
+        objection = "Dynamo ran it without tracing it"
+    raise Refusal(f"it could not be captured whole: {objection}")
 
 
 @contextlib.contextmanager
 def _tracing(tracer: _Tracer, symbolic_axes: Sequence[tuple[Tensor, Sequence[int]]]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        # The user has compiled nothing, so Dynamo's advice would only puzzle them.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
         stack.enter_context(internals.dynamo_settings(_SYMBOLIC_INTS))
         stack.enter_context(internals.calling_as_eager(_takes_eager_branches))
         stack.enter_context(internals.changing_example_arguments(tracer.example_argument))
+        stack.enter_context(
+            internals.answering_cached_calls(lambda name: not is_unchanging(name), tracer.cached_answer)
+        )
         stack.enter_context(internals.logging_once_at_once())
         stack.enter_context(internals.noting_traced_code(tracer.code.__setitem__))
         stack.enter_context(capturing())
         for tensor, axes in symbolic_axes:
             stack.enter_context(internals.symbolic_axes(tensor, axes))
-        # The user has compiled nothing, so Dynamo's advice would only puzzle them.
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
         if not _log.isEnabledFor(logging.DEBUG):
             stack.enter_context(internals.dynamo_kept_quiet())
         _tracers.append(tracer)

@@ -126,7 +126,7 @@ class _Driver:
     def protect_saved_inputs(self) -> None:
         """Backward gets a copy of what the caller can still change in place, if the block's own code did not save it.
 
-        What is normalised is too large for that. A norm saves it with plain `patch` too.
+        What is normalised is too large for that, and `overwriting` sees to it.
         """
         exposed = self._saved_only_by_us & (inputs_memory(self.graph) | outputs_memory(self.graph))
         for node in [node for node in self.graph.nodes if kind_of(node) is NodeKind.OURS]:

@@ -106,11 +106,11 @@ def _of_matrices(left: Any, right: Any) -> Tables:
 
 
 def padded(tables: Tables, region: Region, guess: Guess, tokens: Any) -> Tables:
-    """With a cosine of 1 and a sine of 0 for each token that skips the rotation. `tokens` counts all."""
+    """With an infinite sine, which marks it, for each token that skips the rotation. `tokens` counts all."""
     assert region.skipped
     axis, (cos, sin) = region.skipped.axis, tables
     if len(guess.rows) < -axis - 1 or guess.rows[axis + 1] != value(region.skipped.rotated).shape[axis]:
         raise Refused("its tables do not have a row for each token")
     skipped = tokens - cos.size(axis)
     widths = (0, 0) * (-axis - 1) + ((skipped, 0) if region.skipped.leads else (0, skipped))
-    return F.pad(cos, widths, value=1.0), F.pad(sin, widths, value=0.0)
+    return F.pad(cos, widths, value=1.0), F.pad(sin, widths, value=torch.inf)

@@ -113,7 +113,7 @@ def _rotating_start(call: NormCall, region: Region, guess: Guess) -> NormCall:
         x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
     elif value(region.start).requires_grad:
         call = call.with_options(dx_order=value(region.start).order)
-    return _rotating(call.with_tensors(x=x.node), guess, tables)
+    return _rotating(call.with_tensors(x=x.node), region, guess, tables)
 
 
 def _rotating_norms(sources: Sequence[_Source], region: Region, guess: Guess) -> list[Proxy]:
@@ -127,18 +127,22 @@ def _rotating_norms(sources: Sequence[_Source], region: Region, guess: Guess) ->
         along = region.skipped.axis
         tables = padded(tables, region, guess, sum(x.size(along) for x in (inputs if along == axis else inputs[:1])))
     if sources[0].views[-1] is region.start:
-        return [_rotating(norms[0], guess, tables).emit(_WHAT)[0]]
+        return [_rotating(norms[0], region, guess, tables).emit(_WHAT)[0]]
     parts, offset = [], 0
     has_rows = len(guess.rows) >= -axis - 1 and guess.rows[axis + 1] > 1
     for call, x in zip(norms, inputs, strict=True):
         length = x.size(axis)
         cos, sin = (table.narrow(axis, offset, length) if has_rows else table for table in tables)
-        parts.append(_rotating(call, guess, (cos, sin)).emit(_WHAT)[0])
+        parts.append(_rotating(call, region, guess, (cos, sin)).emit(_WHAT)[0])
         offset += length
     return [torch.cat(parts, axis)]  # type: ignore[list-item]
 
 
-def _rotating(call: NormCall, guess: Guess, tables: Tables) -> NormCall:
+def _rotating(call: NormCall, region: Region, guess: Guess, tables: Tables) -> NormCall:
     return call.with_tensors(cos=tables[0].node, sin=tables[1].node).with_options(
-        stepwise=True, interleaved=guess.interleaved, rotary_dim=guess.cols, memory_efficient=False
+        stepwise=True,
+        interleaved=guess.interleaved,
+        rotary_dim=guess.cols,
+        memory_efficient=False,
+        skips_tokens=region.skipped is not None,
     )
