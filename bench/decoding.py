@@ -17,7 +17,7 @@ import cupy_rmsnorm.torch as ours
 
 from .hub_models import built, generate, token_ids
 from .section import Bar, Rows, Section, Table
-from .timing import besides_compiling, elapsed_turns, median_milliseconds, median_ratio, wait_for_turn
+from .timing import besides_compiling, elapsed_turns, median_ratio, wait_for_turn
 from .variants import FUSED, STOCK
 
 REPLAYED, STOCKS_BEST, WHOLE = (
@@ -25,7 +25,7 @@ REPLAYED, STOCKS_BEST, WHOLE = (
     "stock, cuDNN's attention off",
     "the same, with the prompt and the recording",
 )
-TOKENS, _STOCKS_TOKENS, _TURNS = 256, 12, 3
+TOKENS, _STOCKS_TOKENS, _STATIC_TOKENS, _TURNS = 256, 12, 48, 3
 STATIC = "Qwen3-0.6B, static cache, compiled"
 _SHORT_CALLS = (1, 2, 3, 4, 8)
 
@@ -194,17 +194,22 @@ def _short_calls(caller: Caller, replayed: Any, stock: Any) -> dict[str, float]:
 def _compiled() -> dict[str, Any]:
     """One prompt serves every call, since a longer one would be compiled for anew."""
     torch.compiler.reset()
-    stock, prompt = built("Qwen3-0.6B"), token_ids(1, 128)
+    stock, prompt = built("Qwen3-0.6B"), token_ids(1, 32)
     ours.patch(fused := copy.deepcopy(stock), fuse=True)
     models = {STOCK: stock, FUSED: fused}
     calls = {
-        name: functools.partial(generate, each, prompt, TOKENS, cache_implementation="static")
+        name: functools.partial(generate, each, prompt, _STATIC_TOKENS, cache_implementation="static")
         for name, each in models.items()
     }
     first = {name: besides_compiling(call)[1] for name, call in calls.items()}
-    times = elapsed_turns(calls, 5)
-    per_token = {name: each / TOKENS for name, each in median_milliseconds(times).items()}
-    return {"ms": per_token, "first": first, "over": median_ratio(times, FUSED, STOCK)}
+    whole_calls = elapsed_turns(calls, 21)
+    per_token: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(7):
+        for name, call in calls.items():
+            call(streamer=(clock := Clock()))
+            per_token[name].append(clock.milliseconds_a_token(after=4))
+    milliseconds = {name: statistics.median(each) for name, each in per_token.items()}
+    return {"ms": milliseconds, "first": first, "over": median_ratio(whole_calls, FUSED, STOCK)}
 
 
 def _bars(rows: Rows) -> Iterator[Bar]:

@@ -38,9 +38,12 @@ def built(name: str) -> Any:
     transformers, (model, config, settings) = importlib.import_module("transformers"), _MODELS[name]
     torch.cuda.empty_cache()
     with torch.device("cuda"):
-        return (
-            with_uneven_norms(getattr(transformers, model)(getattr(transformers, config)(**settings))).bfloat16().eval()
-        )
+        made = with_uneven_norms(getattr(transformers, model)(getattr(transformers, config)(**settings)))
+    if "Gemma" in name:
+        # Its norms add 1 to their weights. Near 2, attention is so sharp that stock's own rounding decides the logits.
+        for weight in (parameter for parameter in made.parameters() if parameter.ndim == 1):
+            weight.data -= 1
+    return made.bfloat16().eval()
 
 
 def token_ids(batch: int, length: int) -> torch.Tensor:
