@@ -148,6 +148,7 @@ def test_stepwise_gradients_take_the_values_that_forward_rounded(backend):
     arrays = OTHERS["few tokens"].arrays()
     dy, x, scale = (backend.put(arrays[name]) for name in ("dy", "x", "scale"))
     norm, rstd = cupy_rmsnorm.rms_norm_forward(x)
+    rstd = backend.put(backend.get(rstd))  # a copy, which serves any backward
     found = modulated_norm_backward(dy, x, None, rstd, scale, stepwise=True)
     rounded = backend.put((arrays["scale"] + BF16(1)).astype(np.float32) - 1)
     assert same_bits(backend.get(found.dx), backend.get(modulated_norm_backward(dy, x, None, rstd, rounded).dx))

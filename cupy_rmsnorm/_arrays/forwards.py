@@ -26,6 +26,7 @@ _STATISTICS = ("rstd", "mean")
 # Each operand's name in backward and in forward. Backward calls what was normalised x.
 _SAME_NAMES = [(name, name) for name in (*_STATISTICS, *_SHARED_INPUTS)]
 _NAMES, _NAMES_AFTER_AN_ADD = [("x", "x"), *_SAME_NAMES], [("x", "total"), ("branch", "x"), *_SAME_NAMES]
+_NAMES_OF_THE_ADD_ALONE = [("branch", "x"), ("x_scale", "x_scale")]  # if y went unused, the norm does not matter
 
 Reference = Callable[[], object]  # it gives None once the array is gone
 # By the id of each statistic that a forward returned: that call's options, and its inputs and results by operand.
@@ -63,9 +64,12 @@ def check(options: Options, given: Mapping[str, Any], labels: Mapping[str, str])
     if forward is None:
         return
     forwards_options, arrays = forward
-    if _options_of(options) != _options_of(forwards_options):
+    names = _NAMES_AFTER_AN_ADD if "total" in arrays else _NAMES
+    if given["dy"] is None:
+        names = _NAMES_OF_THE_ADD_ALONE
+    elif _options_of(options) != _options_of(forwards_options):
         _check_options(options, forwards_options, given, labels)
-    for name, own_name in _NAMES_AFTER_AN_ADD if "total" in arrays else _NAMES:
+    for name, own_name in names:
         if own_name in arrays:
             if (array := given.get(name)) is None or array is not arrays[own_name]():
                 _check_array(name, own_name, options, given, labels, arrays)
