@@ -56,9 +56,9 @@ def run_torch_kernels():
     from cupy_rmsnorm.torch._dispatch import kernels
     from cupy_rmsnorm.torch._dispatch.activation import ACTIVATIONS, Activation
     from cupy_rmsnorm.torch._dispatch.request import Request
+    from cupy_rmsnorm.torch._fusion.calls import fused_norm
     from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
     from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
-    from cupy_rmsnorm.torch._patch.fusion.calls import fused_norm
 
     def randn(*shape):
         return torch.randn(shape).bfloat16().cuda()

@@ -112,7 +112,7 @@ def _flash_attention(queries, keys, values, query_starts, key_starts, key_counts
 @contextlib.contextmanager
 def installed():
     """A real capture is no dispatch mode, so blocks choose their graphs without seeing this one."""
-    from cupy_rmsnorm.torch._patch.capture import block
+    from cupy_rmsnorm.torch._capture import block
 
     changes = [
         (recorder, "can_record", lambda device: True),

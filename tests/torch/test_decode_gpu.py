@@ -10,16 +10,7 @@ import torch
 from cupy_rmsnorm.torch._decode import step
 
 from ..backends import CAPTURE_MODE
-from .decoding import (
-    assert_generates_as_stock,
-    assert_same,
-    at_step,
-    generate,
-    needs_replaying,
-    prompt,
-    replays,
-    twins,
-)
+from .decoding import assert_generates_as_stock, assert_same, at_step, generate, needs_replaying, prompt, replays, twins
 
 pytestmark = [needs_replaying, pytest.mark.gpu]
 BF16, MIB = torch.bfloat16, 1 << 20

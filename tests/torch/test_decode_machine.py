@@ -10,16 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 from torch import nn
 
-from .decoding import (
-    SLIDING,
-    assert_same,
-    at_step,
-    generate,
-    needs_replaying,
-    prompt,
-    transformers,
-    twins,
-)
+from .decoding import SLIDING, assert_same, at_step, generate, needs_replaying, prompt, transformers, twins
 from .fusing import run_machines
 
 pytestmark = needs_replaying

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cupy_rmsnorm.torch._patch.agreement import agree
-from cupy_rmsnorm.torch._patch.fusion import calls, inductor
+from cupy_rmsnorm.torch._fusion import calls, inductor
+from cupy_rmsnorm.torch._recognise.agreement import agree
 
 from .fusing import ADD, MODULATION, SWIGLU, assert_as_stock, fusions, needs_fusing, pair, run, whole
 

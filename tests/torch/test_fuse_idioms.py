@@ -123,7 +123,7 @@ def test_what_only_resembles_a_norm_stays(kernel_device, name):
 
 
 def test_the_probe_has_rows_that_show_a_wrong_eps(kernel_device, monkeypatch):
-    from cupy_rmsnorm.torch._patch.fusion.rules import functions
+    from cupy_rmsnorm.torch._fusion.rules import functions
 
     monkeypatch.setattr(functions, "_values_of_eps", lambda *_: [2e-8])
     fused, _, report = pair(lambda m, x, *_: F.rms_norm(x, (32,), eps=1e-8), kernel_device)

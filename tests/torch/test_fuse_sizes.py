@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
-from cupy_rmsnorm.torch._patch import sizes
+from cupy_rmsnorm.torch._capture import sizes
 
 from .fusing import BF16, Model, assert_as_stock, needs_fusing, pair, run, uneven, whole
 

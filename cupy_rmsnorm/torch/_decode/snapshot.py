@@ -17,6 +17,8 @@ from .step import Namespace
 
 _CONTAINERS = (dict, list, tuple, set)
 _MOST_HOST_ELEMENTS = 64
+# What `patch` has put on the modules changes with each call, and no result depends on that.
+_BOOKKEEPING = tuple(f"cupy_rmsnorm.torch.{name}" for name in ("_patch", "_capture", "_fusion", "_recognise"))
 
 
 class Snapshot:
@@ -90,8 +92,7 @@ def _reachable(roots: Iterable[object]) -> tuple[list[object], list[Tensor]]:
     level = list(roots)
     while level:
         kinds = list(map(type, level))
-        # Our own bookkeeping changes with each call.
-        followed = {kind for kind in set(kinds) if not kind.__module__.startswith("cupy_rmsnorm.torch._patch")}
+        followed = {kind for kind in set(kinds) if not kind.__module__.startswith(_BOOKKEEPING)}
         with_settings = {
             kind for kind in followed if issubclass(kind, (Module, config_class)) or dataclasses.is_dataclass(kind)
         }

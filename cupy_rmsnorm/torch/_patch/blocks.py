@@ -14,13 +14,13 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
+from .._capture.block import Block
+from .._capture.finding import blocks_of, children_with_norms, is_wrapper
+from .._capture.graphs import Build
 from .._decode import loops
 from .._dispatch.internals import REPLICATE
-from .capture.block import Block
-from .capture.graphs import Build
+from .._fusion import inductor
 from .classes import BLOCK, FUSION, ModuleClass, ask_for_fusion, forward_like, is_block_forward, keepers_of_forward
-from .finding import blocks_of, children_with_norms, is_wrapper
-from .fusion import inductor
 from .report import Ledger
 from .weak_module import WeakModule, module_of
 

@@ -10,15 +10,15 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_variadic
 
+from .._capture import sizes
 from .._dispatch import prepared
 from .._dispatch.exporting import is_exporting
 from .._dispatch.internals import constant_under_dynamo, guards_suffice, own_parameters, transforms_are_active
 from .._dispatch.kernels import has_kernels
 from .._dispatch.overwriting import OverwriteWatch
-from . import sizes
-from .arithmetic import Settings
+from .._recognise.arithmetic import Settings
+from .._recognise.verdict import Verdict, judge, refusal
 from .classes import FUSION, ModuleClass, ask_for_fusion, become, forward_like, is_capturing
-from .verdict import Verdict, judge, refusal
 
 # The first is pickled: Settings as a dict. Version 0.1 kept all that it had found there; the rest is ignored.
 OPTIONS, STATE, _PROBES = "_cupy_rmsnorm", "_cupy_rmsnorm_state", "_cupy_rmsnorm_probes"

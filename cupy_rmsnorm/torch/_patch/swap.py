@@ -9,11 +9,11 @@ import torch
 
 from ..._spec.options import one_of
 from .._decode.loops import can_generate
-from .arithmetic import Settings
+from .._recognise.arithmetic import Settings
+from .._recognise.verdict import Verdict, judge, refusal
 from .classes import FUSION, ModuleClass, become, keepers_of_forward
 from .patched import Patched, adopt, patched_class, restore
 from .report import Entry, PatchReport
-from .verdict import Verdict, judge, refusal
 
 _NAMED_LIKE_A_NORM = re.compile(r"(?i)rms|norm(?!al)")
 

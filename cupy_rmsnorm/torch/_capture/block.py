@@ -1,0 +1,252 @@
+"""One block of a fused model, and the route of each of its calls: a graph, or its own forward."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.nn import Module
+
+from .._decode.step import Step, running
+from .._dispatch import checkpoints, internals
+from .._dispatch.kernels import has_kernels
+from .._patch.classes import is_block_forward
+from .._patch.patched import Patched, refresh
+from . import arguments, caches, sizes
+from .graphs import Arguments, BlockGraph, Build, Shelf
+from .inventory import Inventory
+from .refusal import Refusal
+
+if TYPE_CHECKING:
+    from .._patch.blocks import Fusion
+
+_T = TypeVar("_T")
+_log = logging.getLogger("cupy_rmsnorm")
+_TOO_SMALL = 'the call was too small to gain. Pass fuse="always" to fuse it all the same'
+_NO_VIEW = contextlib.nullcontext()
+
+
+class _Route(NamedTuple):
+    """Where to look for a call's graph."""
+
+    shelf: Shelf
+    view: caches.CacheView | None
+    first: Tensor  # the first tensor among the arguments
+    step: Step | None  # the decoding step that is being rehearsed or captured, if this call is part of one
+
+
+class Block:
+    """`name` is its path in the model. A part is a child of a block that could not be captured whole."""
+
+    def __init__(self, fusion: "Fusion", class_name: str, name: str = "", is_part: bool = False) -> None:
+        self.fusion, self.class_name, self.name, self.is_part = fusion, class_name, name, is_part
+        self.record = fusion.ledger.record_of(class_name, is_part)
+        self.record.blocks += 1
+        self._inventory: Inventory | None = None
+        self._build: Build | None = None
+        self._has_opened = False
+        # Without a gradient and with one, the least bytes of a first argument for which a graph pays.
+        self._least_bytes = [0, 0] if fusion.is_always else list(sizes.WORTH_TRACING)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Block, (self.fusion, self.class_name, self.name, self.is_part)
+
+    def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_recorded = is_grad_enabled()
+        if is_recorded and (checkpoint := checkpoints.current()):
+            return self._call_in_checkpoint({"module": module, "args": args, "kwargs": kwargs}, checkpoint)
+        # A small call of a small block has only a few microseconds to spare, so it is told before anything else.
+        has_size = (
+            args and type(args[0]) is Tensor and not (args[0].is_nested or (self.fusion.replays and running.step))
+        )
+        if has_size and args[0].nbytes < self._least_bytes[is_recorded] and args[0].is_floating_point():
+            self.record.unfused[_TOO_SMALL] += 1
+            return type(module).forward(module, *args, **kwargs)
+        given = {"module": module, "args": args, "kwargs": kwargs}
+        try:
+            return self._call_graph(given)
+        except Refusal as raised:
+            refusal = raised.without_frames()
+        return self._call_own_forward(given, refusal)
+
+    def _call_graph(self, given: Arguments) -> Any:
+        """Raises a Refusal, with nothing changed, if the block's own forward must answer."""
+        route = _or_refusal(self._route_of, given)
+        with route.view or _NO_VIEW:
+            graph = _or_refusal(self._graph_for, given, route)
+            if route.step:
+                route.step.note_traced_code(graph.code)
+            try:
+                result = graph.run(*given.values())
+            except Exception as error:
+                if route.step or not graph.can_run_again:  # a failed capture says nothing about the graph
+                    raise
+                # The block may catch this itself, or may have changed something in Python before it.
+                raise _GraphRaised(graph, error) from None
+        self.record.fused += 1
+        return result
+
+    def _call_in_checkpoint(self, given: Arguments, checkpoint: checkpoints.Checkpoint | checkpoints.OtherHooks) -> Any:
+        """The route is chosen once, in forward. Its recomputation follows it, whatever has changed since."""
+        module, args, kwargs = given.values()
+        if isinstance(checkpoint, checkpoints.OtherHooks):
+            return self._call_own_forward(given, _UNDER_OTHER_HOOKS)
+        if checkpoint.is_recomputing:
+            graph = checkpoint.recall(module)
+            return graph.run(module, args, kwargs) if graph else type(module).forward(module, *args, **kwargs)
+        try:
+            route = _or_refusal(self._route_of, given)
+            if route.view:
+                raise Refusal("it has a cache inside a checkpoint; pass use_cache=False", tries_parts=False)
+            graph = _or_refusal(self._graph_for, given, route)
+        except Refusal as raised:
+            graph, refusal = None, raised.without_frames()
+        checkpoint.remember(module, graph)
+        if graph is None:
+            return self._call_own_forward(given, refusal)
+        self.record.fused += 1
+        return graph.run(module, args, kwargs)
+
+    def _call_own_forward(self, given: Arguments, refusal: Refusal) -> Any:
+        module, args, kwargs = given.values()
+        if refusal.tries_parts and not self._has_opened:
+            self._has_opened = True
+            self.fusion.take_parts_of(module, self.name)
+        result = type(module).forward(module, *args, **kwargs)
+        refusal.confirm()  # only now is it known that the call itself was not at fault
+        self.record.unfused[refusal.reason] += 1
+        return result
+
+    def _route_of(self, given: Arguments) -> _Route:
+        """It also makes every test that Dynamo's guards do not."""
+        module, args, kwargs = given.values()
+        if internals.is_watched() or internals.has_function_mode() or internals.compiler_is_waiting():
+            raise Refusal("a tracer, a function transform or a torch mode was active", tries_parts=False)
+        values = (*args, *kwargs.values())
+        first = _first_tensor(values)
+        step = running.step  # in a CUDA graph the host's time does not count, so a call of any size gains
+        if sizes.bytes_of(first) < self._least_bytes[is_grad_enabled()] and not step:
+            raise Refusal(_TOO_SMALL, tries_parts=False)
+        inventory, build = self._inventory_of(module)
+        if internals.has_global_hooks():
+            raise Refusal("a hook is registered for every module. Remove it to fuse", tries_parts=False)
+        if inventory.hooked is not None:
+            hooked = f"{self.name}.{inventory.hooked}".lstrip(".")
+            raise Refusal(f"{hooked} has a hook. Remove it to fuse that block")
+        types = tuple(map(type, values))
+        position = _position_of_cache(types)
+        view = None if position is None else caches.CacheView(values[position], inventory.layer_index)
+        ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
+        shelf = build.shelf_for((_modes(module), types, ones, view and view.outline), is_for_replay=step is not None)
+        return _Route(shelf, view, first, step)
+
+    def _inventory_of(self, module: Module) -> tuple[Inventory, Build]:
+        if self._inventory is None or self._build is None or not (self._inventory.holds() and self._build.code.holds()):
+            self._inventory = Inventory(module, is_block_forward)
+            self._build = self.fusion.builds.setdefault(
+                self._inventory.build, Build(self.class_name, self._inventory.code)
+            )
+        return self._inventory, self._build
+
+    def _graph_for(self, given: Arguments, route: _Route) -> BlockGraph:
+        graph = route.shelf.find(given) or self._new_graph(given, route)
+        if graph.objection:
+            raise Refusal(graph.objection, tries_parts=False)
+        if route.step:
+            return graph
+        if not graph.fuses:
+            raise Refusal("nothing in it can be fused", tries_parts=False)
+        if graph.least_bytes > self._least_bytes[is_grad_enabled()] and not self.fusion.is_always:
+            self._least_bytes[is_grad_enabled()] = graph.least_bytes
+            if sizes.bytes_of(route.first) < graph.least_bytes:
+                raise Refusal(_TOO_SMALL, tries_parts=False)
+        return graph
+
+    def _new_graph(self, given: Arguments, route: _Route) -> BlockGraph:
+        shelf, view, first, step = route
+        if shelf.refusal:
+            raise Refusal(shelf.refusal.reason, shelf.refusal.tries_parts)
+        values = [each for each in (*given["args"], *given["kwargs"].values()) if not view or each is not view.cache]
+        tensors = [first, *arguments.tensors_in(values)]
+        if step and not step.is_rehearsal:
+            raise Refusal("transformers calls it in another way while a decoding step is captured", tries_parts=False)
+        if first.is_cuda and torch.cuda.is_current_stream_capturing():  # a probe waits for the device
+            raise Refusal("a CUDA graph was being captured; run the model once before capturing", tries_parts=False)
+        inventory, build = self._inventory_of(given["module"])
+        try:
+            with step.unwatched() if step else contextlib.nullcontext():
+                for each in inventory.modules:
+                    if isinstance(each, Patched):
+                        refresh(each)
+                graph = build.add_graph(shelf, given, tensors, view.tensors() if view else [])
+        except Refusal as refusal:
+            raise _NoMoreGraphs(shelf, refusal) from None
+        except Exception as error:  # it would come again, after another trace
+            _log.debug("could not keep a graph", exc_info=True)
+            raise _NoMoreGraphs(shelf, Refusal.of_failure(error)) from None
+        self.fusion.ledger.add_findings(self.class_name, graph.findings)
+        return graph
+
+
+def _or_refusal(find: Callable[..., _T], *arguments: object) -> _T:
+    """Finding a graph rests on private parts of torch and transformers, which any version may lack or change."""
+    try:
+        return find(*arguments)
+    except Refusal:
+        raise
+    except Exception as error:
+        _log.debug("could not look for a graph", exc_info=True)
+        raise Refusal.of_failure(error) from None
+
+
+def _first_tensor(values: tuple[object, ...]) -> Tensor:
+    for each in values:
+        if isinstance(each, Tensor):
+            if type(each) in internals.PLAIN_TYPES and not each.is_nested and has_kernels(each):
+                return each
+            break
+    raise Refusal("its first tensor argument is not a plain tensor on a GPU", tries_parts=False)
+
+
+class _NoMoreGraphs(Refusal):
+    """It holds for later calls of the same kind too, unless this call was one that the block itself refuses."""
+
+    def __init__(self, shelf: Shelf, refusal: Refusal) -> None:
+        super().__init__(refusal.reason, refusal.tries_parts)
+        self._shelf = shelf
+
+    def confirm(self) -> None:
+        self._shelf.refusal = Refusal(self.reason, self.tries_parts)
+
+
+class _GraphRaised(Refusal):
+    """If the block's own forward then succeeds, the graph does not stand for it, and is not used again."""
+
+    def __init__(self, graph: BlockGraph, error: Exception) -> None:
+        first_line = str(error).partition("\n")[0]
+        super().__init__(f"its graph raised where its own forward does not ({first_line[:120]})", tries_parts=False)
+        self._graph = graph
+
+    def confirm(self) -> None:
+        self._graph.objection = self.reason
+        _log.warning("A block is no longer fused: %s", self.reason)
+
+
+_UNDER_OTHER_HOOKS = Refusal(
+    "hooks on saved tensors were active, and may recompute it by another route. "
+    "Only torch's own checkpoint and save_on_cpu are known not to, from torch 2.8",
+    tries_parts=False,
+)
+
+
+def _modes(module: Module) -> Hashable:
+    """An attention backend lays its result out in its own way, and a trace takes that layout for granted."""
+    return module.training, is_grad_enabled(), torch.is_autocast_enabled(), internals.attention_backends()
+
+
+@functools.lru_cache(maxsize=256)
+def _position_of_cache(types: tuple[type, ...]) -> int | None:
+    return next((position for position, each in enumerate(types) if caches.is_cache(each)), None)

@@ -1,0 +1,82 @@
+"""Which modules of a model are its blocks."""
+
+import collections
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.nn import Module
+
+from .._dispatch.internals import WRAPPERS_HOMES
+from .._patch.patched import Patched
+from .mentions import mentions_norm
+
+_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)  # they have no forward
+_LISTS = (*_CONTAINERS, torch.nn.Sequential)
+_Test = Callable[[Module], bool]
+Named = tuple[str, Module]
+
+
+def blocks_of(root: Module, name: str) -> list[Named]:
+    """Those with norm modules, then others whose code mentions a norm. A model without repeated blocks is one."""
+    blocks = list(_blocks(root, name, _has_norm_modules, is_listed=False))
+    taken = {each for _, block in blocks for each in block.modules()}
+    others = _blocks(root, name, _may_have_norms, is_listed=False)
+    blocks += [(path, block) for path, block in others if taken.isdisjoint(block.modules())]
+    if blocks or not (_may_have_norms(root) or (mentions_norm(root) and not _is_norm(root))):
+        return blocks
+    return list(_blocks(root, name, _test_for(root), is_listed=True))
+
+
+def children_with_norms(module: Module, name: str) -> Iterator[Named]:
+    return _children(module, name, _test_for(module))
+
+
+def is_wrapper(module: Module) -> bool:
+    """Such as FSDP1's, DDP's, a checkpoint's or a compiled module's; or a list that has no forward."""
+    is_torchs = type(module).__module__.startswith(WRAPPERS_HOMES)
+    return isinstance(module, _CONTAINERS) or (is_torchs and len([*module.children()]) == 1)
+
+
+def _is_norm(module: Module) -> bool:
+    return isinstance(module, Patched) or getattr(module, "runs_on_cupy_rmsnorm", False)
+
+
+def _has_norm_modules(module: Module) -> bool:
+    return any(_is_norm(each) for each in module.modules() if each is not module)
+
+
+def _may_have_norms(module: Module) -> bool:
+    """A module that has neither children nor a matrix is at most a norm itself."""
+    if _is_norm(module) or not ([*module.children()] or any(each.ndim > 1 for each in module.parameters())):
+        return False
+    return any(_is_norm(each) or mentions_norm(each) for each in module.modules())
+
+
+def _test_for(module: Module) -> _Test:
+    """A mention is only a guess, so it counts only where there is nothing better."""
+    return _has_norm_modules if _has_norm_modules(module) else _may_have_norms
+
+
+def _children(module: Module, name: str, has_norms: _Test) -> Iterator[Named]:
+    for own_name, child in module.named_children():
+        if has_norms(child):
+            yield f"{name}.{own_name}".lstrip("."), child
+
+
+def _holds_repeats(module: Module, has_norms: _Test) -> bool:
+    for each in module.modules():
+        if isinstance(each, _LISTS):
+            counts = collections.Counter(type(item).__name__ for item in each.children() if has_norms(item))
+            if any(count > 1 for count in counts.values()):
+                return True
+    return False
+
+
+def _blocks(module: Module, name: str, has_norms: _Test, is_listed: bool) -> Iterator[Named]:
+    """The outermost items of a list that have norms below them, and no such items that repeat."""
+    if is_listed and not (is_wrapper(module) or _holds_repeats(module, has_norms)):
+        yield name, module
+        return
+    holds_items = isinstance(module, _LISTS) or (is_listed and is_wrapper(module))
+    for path, child in _children(module, name, has_norms):
+        yield from _blocks(child, path, has_norms, is_listed=holds_items)

@@ -1,0 +1,62 @@
+"""Running the pass ahead of Inductor, on the graphs that a fusing module has marked."""
+
+import functools
+import hashlib
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+from .._dispatch import internals
+from .._dispatch.operators import library
+from .._patch.report import Ledger
+from .driver import fuse
+
+# The operator does nothing, and is gone once the graph has been traced further.
+library.define("mark(str ledger) -> ()")
+library.impl("mark", lambda ledger: None, "CompositeImplicitAutograd")
+mark = torch.ops.cupy_rmsnorm.mark.default
+ledgers: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
+_SOURCE = Path(__file__).parents[1]
+_config, _CustomGraphPass = internals.inductor()
+
+
+def take_marks(graph: Graph) -> list[Ledger]:
+    marks = graph.find_nodes(op="call_function", target=mark)
+    found = [ledgers.get(node.args[0], Ledger()) for node in marks]
+    for node in marks:
+        graph.erase_node(node)
+    return found
+
+
+class _Pass(_CustomGraphPass):  # type: ignore[misc, valid-type]
+    def __init__(self, earlier: Any) -> None:
+        passes = earlier if isinstance(earlier, (list, tuple)) else [earlier]
+        self.earlier = [each for each in passes if each is not None]
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self.earlier:
+            each(graph)
+        if found := take_marks(graph):
+            found[0].add_findings("", fuse(graph, runs_eagerly=False))
+
+    def uuid(self) -> Any:
+        """What Inductor's caches know the pass by. None if an earlier one cannot say."""
+        others = [each.uuid() if hasattr(each, "uuid") else None for each in self.earlier]
+        return None if None in others else (_digest(), *others)
+
+
+@functools.cache
+def _digest() -> str:
+    files = sorted(_SOURCE.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+@internals.constant_under_dynamo
+def install(key: str) -> None:
+    """Dynamo runs this as it traces, so a pass that the user sets after `patch` is kept too."""
+    ledgers.get(key, Ledger()).was_compiled = True
+    if not isinstance(_config.pre_grad_custom_pass, _Pass):
+        _config.pre_grad_custom_pass = _Pass(_config.pre_grad_custom_pass)

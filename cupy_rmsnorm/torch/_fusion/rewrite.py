@@ -1,0 +1,44 @@
+"""What a rule proposes."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch.fx import Node, Proxy
+
+from .._patch.report import Finding, Place
+
+
+class Refused(Exception):
+    """Says why the nodes stay as they are."""
+
+
+class Rows(NamedTuple):
+    """An input whose rows the probe makes small and large, so that eps shows, and anything that only resembles it."""
+
+    node: Node
+    axes: tuple[int, ...]  # along a row
+    small: float  # the size of elements at which eps counts as much as they do
+
+
+class Rewrite(NamedTuple):
+    """A rule may guess, because the driver runs the old nodes and the new on a probe before it changes anything."""
+
+    what: str  # in the report's words
+    place: Place
+    old: Sequence[Node]  # those that something else still reads will stay
+    outputs: Sequence[Node]
+    build: Callable[[], Sequence[Proxy]]  # adds the new nodes, and returns what stands for each output
+    # Where an output is also an input, as with a tensor that is passed through, only these readers get the new one.
+    rerouted: Sequence[Node] = ()
+    findings: Sequence[Finding] = ()  # for the report, if no site will tell of it
+    understood: Sequence[Node] = ()  # old nodes that it replaces rightly whatever value their symbolic sizes take
+    rows: Rows | None = None
+    keeps_layout: bool = True  # or else the rule knows that no reader depends on it
+
+    def noted(self, note: str) -> "Rewrite":
+        return self._replace(findings=[Finding(self.place, note, is_fused=True)])
+
+    def readers_of(self, output: Node) -> list[Node]:
+        if output not in self.old:
+            return list(self.rerouted)
+        return [user for user in output.users if user not in self.old]
