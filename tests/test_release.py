@@ -69,11 +69,16 @@ FOLDERS = {
     "_api": "_spec _arrays",
     "jax": "_spec _plan _runtime _api",
     "torch._dispatch": "_spec _plan _runtime",
+    "torch._recognise": "_spec torch._dispatch",
     "torch._decode": "_runtime torch._dispatch",
-    "torch._patch": "_spec torch._dispatch torch._decode",
-    "torch._mlp": "_spec _plan _runtime torch._dispatch",
-    "torch": "_spec torch._dispatch torch._patch torch._mlp",
+    "torch._fusion": "_spec torch._dispatch torch._recognise torch._decode",
+    "torch._capture": "torch._dispatch torch._recognise torch._decode torch._fusion",
+    "torch._stored": "torch._dispatch torch._fusion",
+    "torch._patch": "_spec torch._dispatch torch._recognise torch._decode torch._fusion torch._capture torch._stored",
+    "torch._mlp": "_spec _plan _runtime torch._dispatch torch._stored",
+    "torch": "_spec torch._dispatch torch._stored torch._patch torch._mlp",
 }
+WITH_PRIVATE_NAMES = ("internals", "_internals", "dynamo")
 PACKAGE = ROOT / "cupy_rmsnorm"
 
 
@@ -85,6 +90,13 @@ def nodes_of_each_file():
     for path in PACKAGE.rglob("*.py"):
         parts = path.relative_to(PACKAGE).with_suffix("").parts
         yield from ((parts, node) for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+
+
+def test_no_folders_import_each_other_in_a_circle():
+    for number, allowed in enumerate(FOLDERS.values()):
+        assert set(allowed.split()) <= set([*FOLDERS][:number])
+    on_disk = {".".join(path.parent.relative_to(PACKAGE).parts) for path in PACKAGE.glob("torch/_*/__init__.py")}
+    assert on_disk <= FOLDERS.keys()
 
 
 def test_imports_follow_the_folders():
@@ -101,12 +113,21 @@ def test_imports_follow_the_folders():
             )
 
 
-def test_torchs_private_names_are_in_one_file():
+def test_torchs_private_names_are_in_one_file_of_each_folder():
     private = re.compile(r"(torch|forward_ad|tensor|array|x)(\.\w+)*\._[a-zA-Z]")
     for parts, node in nodes_of_each_file():
-        if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)) and parts[-1] != "internals":
+        if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)) and parts[-1] not in WITH_PRIVATE_NAMES:
             text = ast.unparse(node).replace(" import ", ".").removeprefix("from ").removeprefix("import ")
             assert not private.match(text), f"{parts} uses {text}"
+
+
+def test_one_file_is_the_door_to_dynamo():
+    users = set()
+    for parts, node in nodes_of_each_file():
+        is_name = isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom))
+        if is_name and re.match(r"(from |import )?torch\.(_dynamo|compile$)", ast.unparse(node)):
+            users.add("/".join(parts))
+    assert users == {"torch/_capture/dynamo"}
 
 
 def test_importing_touches_no_gpu_and_no_torch():
@@ -115,6 +136,7 @@ import sys, cupy_rmsnorm
 assert not {"torch", "cupy"} & set(sys.modules) and cupy_rmsnorm._runtime.driver.library.cache_info().misses == 0
 import cupy_rmsnorm.torch, torch
 assert not torch.cuda.is_initialized() and not {"cupy", "transformers", "cupy_rmsnorm.torch._mlp"} & set(sys.modules)
+assert "cupy_rmsnorm.torch._capture.dynamo" not in sys.modules
 print("untouched")
 """
     assert "untouched" in run(sys.executable, "-c", program)

@@ -1,6 +1,7 @@
 """What users stored with earlier releases still opens, and gives the results that it gave."""
 
 import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -110,7 +111,7 @@ def test_a_fused_model_still_fuses(saved):
     large = torch.ones(2, 1 << 16, 32)
     with torch.no_grad():
         model[0](large)
-    assert "with the residual add" in [entry.note for entry in model[0]._cupy_rmsnorm_fusion.ledger]
+    assert "with the residual add" in [entry.note for entry in model[0]._cupy_rmsnorm_fusion.log]
     ours.unpatch(model)
     assert not [name for module in model.modules() for name in vars(module) if "cupy" in name or name == "forward"]
     close(output_and_gradient(model, saved["x"]), tuple(saved["results"]["fused"]))
@@ -189,6 +190,18 @@ def test_the_patched_models_of_0_3_and_their_reports(saved_by_0_3, name):
     assert entries == saved_by_0_3[f"{name}_entries"]
     assert (report.share_fused, report.share_replayed) == (saved_by_0_3["results"][f"{name}_share_fused"], 0)
     assert all(entry.note in str(report) for entry in report.patched + report.fused + report.unfused)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="fusing needs torch 2.7")
+@pytest.mark.parametrize(("home", "name"), [("_patch.capture.block", "Block"), ("apex", "_Function")])
+def test_a_name_that_only_some_old_pickles_have(home, name):
+    assert pickle.loads(f"ccupy_rmsnorm.torch.{home}\n{name}\n.".encode()).__name__ == name
+
+
+def test_an_old_report_can_be_saved_again(saved_by_0_3):
+    report = opened(saved_by_0_3["always_report"])
+    again = pickle.loads(pickle.dumps(report))
+    assert again.fused and str(again) == str(report) and b"Ledger" not in pickle.dumps(report)
 
 
 @pytest.mark.parametrize("block", ["mlp", "linear"])

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._spec.e8m0 import as_bytes, as_e8m0
 from .._spec.options import Activation, Fp8Format, PostActivation, Rounding, ScaleFormat
 from .._spec.results import Quantized
-from ._dispatch import legacy, operators
+from ._dispatch import operators, scripting
 from ._dispatch.norm import (
     CENTERED,
     RMS,
@@ -28,7 +28,7 @@ Shape = int | Sequence[int]
 
 def decompositions() -> dict[Any, Callable[..., Sequence[Tensor]]]:
     """For `ExportedProgram.run_decompositions`: the result runs without this package."""
-    return {operators.run: operators.decomposition, **legacy.TRANSLATORS}
+    return {operators.run: operators.decomposition, **scripting.TRANSLATORS}
 
 
 def _require(name: str, tensor: Tensor | None) -> None:

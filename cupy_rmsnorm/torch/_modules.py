@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.types import Device
 
 from .._spec.options import PostActivation, Rounding
+from . import _stored
 from ._dispatch.norm import CENTERED, NormSettings, added_norm, grouped_norm, plain_norm
 from ._dispatch.route import normalize
 from ._functions import Shape
@@ -47,7 +48,7 @@ def _refuse_residual(residual: object) -> None:
 
 
 class _NormModule(torch.nn.Module):
-    """What the two norms add to torch's. An option's default stands here, so that older pickles have it too."""
+    """What the two norms add to torch's. Torch's constructor calls `reset_parameters` before any option is set."""
 
     runs_on_cupy_rmsnorm = True
     _centered = False
@@ -68,7 +69,7 @@ class _NormModule(torch.nn.Module):
         self.reset_parameters()
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__({"axis": None} | state)  # type: ignore[no-untyped-call]
+        super().__setstate__(_stored.norm_module(state))  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
         if self.weight is not None:

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cupy_rmsnorm.torch._decode import attention, recorder, step
-from cupy_rmsnorm.torch._dispatch import internals
+from cupy_rmsnorm.torch._decode import attention, internals, recorder, step
+from cupy_rmsnorm.torch._mlp._internals import written_arguments
 
 from .. import emulator
 
@@ -52,7 +52,7 @@ class _Capture(TorchDispatchMode):
             raise RuntimeError(_REFUSED)
         if _draws(operator, args):
             raise RuntimeError("Attempt to increase offset for a CUDA generator not in capture mode.")
-        written = [each for each in internals.written_arguments(operator, args, kwargs) if each is not None]
+        written = [each for each in written_arguments(operator, args, kwargs) if each is not None]
         self.overwritten += [(each.detach(), each.clone()) for each in written]
         # A graph holds addresses, and does not see a tensor being given other memory.
         given = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))

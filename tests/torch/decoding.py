@@ -111,4 +111,4 @@ def at_step(step, change):
 
 
 def replays(report):
-    return round(report.share_replayed * report.ledger.steps.total())
+    return round(report.share_replayed * report.log.steps.total())

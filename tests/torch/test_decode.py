@@ -10,8 +10,7 @@ import torch
 
 import cupy_rmsnorm.torch as ours
 from bench import census, replay_census
-from cupy_rmsnorm.torch._decode import step
-from cupy_rmsnorm.torch._dispatch import internals
+from cupy_rmsnorm.torch._decode import internals, step
 
 from . import cpu_graphs
 from .decoding import (
@@ -286,7 +285,7 @@ def test_copies_and_pickles_replay_and_an_unpatched_model_does_not(quick_replay_
     assert replays(report) == 8
     for each in copies:
         assert_generates_as_stock(each, stock)
-        assert each._cupy_rmsnorm_fusion.ledger.steps[""] == 8
+        assert each._cupy_rmsnorm_fusion.log.steps[""] == 8
 
 
 @thorough

@@ -398,6 +398,6 @@ def test_a_capture_that_fails_leaves_the_next_call_as_it_was(replay_device, monk
             assert_generates_as_stock(replayed, stock)
     assert replays(report) == 0 and "forward" not in vars(replayed) and step.running.step is None
     assert torch.randn(2, device=replay_device).isfinite().all()
-    fused_before = report.ledger.records["Qwen3DecoderLayer"].fused
+    fused_before = report.log.calls_by_class["Qwen3DecoderLayer"].fused
     assert_generates_as_stock(replayed, stock)
-    assert replays(report) == 8 and report.ledger.records["Qwen3DecoderLayer"].fused == fused_before + 4
+    assert replays(report) == 8 and report.log.calls_by_class["Qwen3DecoderLayer"].fused == fused_before + 4

@@ -236,7 +236,7 @@ def test_what_cannot_be_captured_runs_quietly_as_plain_patch(kernel_device, capl
         warnings.simplefilter("error", UserWarning)
         for _ in range(2):
             assert_as_stock(fused, stock, run)
-    assert not (report.fused or graphs or caplog.records) and "could not be captured" in str(report)
+    assert not (report.fused or graphs or caplog.calls_by_class) and "could not be captured" in str(report)
     with pytest.raises(RuntimeError):
         pair(whole, kernel_device)[0].layers[0](*[torch.ones(2, 3, 5, device=kernel_device)] * 3)
 

@@ -337,7 +337,7 @@ def test_a_warning_that_is_given_once_is_still_given(kernel_device, caplog):
     logger.warning_once = functools.cache(logger.warning)
     fused, _, report = pair(lambda m, x, *_: logger.warning_once("slow") or added(m, x), kernel_device, F32)
     run(fused), run(fused)
-    assert [record.message for record in caplog.records if record.name == logger.name] == ["slow"]
+    assert [record.message for record in caplog.calls_by_class if record.name == logger.name] == ["slow"]
     assert report.share_fused == 1
 
 
@@ -487,10 +487,10 @@ def test_a_vit_with_stochastic_depth(kernel_device, graphs):
 def test_a_block_that_needs_a_graph_for_each_value_soon_stops_and_quietly(kernel_device, graphs, cause, caplog, capfd):
     def body(m, x, *_):
         if cause == "layer":
-            return added(m, x) * (1, 2, 3, 4, 5, 6)[m.number]
+            return added(m, x) * (1, 2, 3, 4, 5, 6, 7, 8, 9, 10)[m.number] / 4
         return added(m, torch.cat([x[:, start : start + 2].flip(1) for start in range(0, x.shape[1], 2)], 1))
 
-    fused, stock, report = pair(body, kernel_device, F32, layers=6 if cause == "layer" else 1)
+    fused, stock, report = pair(body, kernel_device, F32, layers=10 if cause == "layer" else 1)
     for model in (fused, stock):
         for number, layer in enumerate(model.layers):
             layer.number = number
@@ -498,8 +498,8 @@ def test_a_block_that_needs_a_graph_for_each_value_soon_stops_and_quietly(kernel
         warnings.simplefilter("error")
         for length in (4, 6, 8, 10, 12):
             assert_near(run(fused, length), run(stock, length), 1e-4)
-    assert len(graphs) == (2 if cause == "length" else 4) and not capfd.readouterr().err
-    assert ("for each length" if cause == "length" else "each value of `number`") in str(report), str(report)
+    assert len(graphs) == (2 if cause == "length" else 8) and not capfd.readouterr().err
+    assert ("for each length" if cause == "length" else "more than 8 graphs") in str(report), str(report)
 
 
 @pytest.mark.parametrize("requests", [2, pytest.param(7, marks=pytest.mark.thorough)])
@@ -536,7 +536,7 @@ def test_a_step_cache_finds_the_blocks_class(kernel_device, order):
             assert_same_gradients([run_flux(fused, 6)], [run_flux(stock, 6)], 0.01)
     assert type(fused.transformer_blocks[0]) is type(stock.transformer_blocks[0])
     assert "calls ran unfused: the call was too small" in str(
-        ours.PatchReport((), (), fused.transformer_blocks[0]._cupy_rmsnorm_fusion.ledger)
+        ours.PatchReport((), (), fused.transformer_blocks[0]._cupy_rmsnorm_fusion.log)
     )
 
 

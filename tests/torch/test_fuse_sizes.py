@@ -25,9 +25,9 @@ def small_limits(monkeypatch):
 
 
 def is_fused(model, report, length):
-    before = report.ledger.records["Block"].fused
+    before = report.log.calls_by_class["Block"].fused
     run(model, length)
-    return report.ledger.records["Block"].fused > before
+    return report.log.calls_by_class["Block"].fused > before
 
 
 def just_an_add(m, x, *_):

@@ -189,7 +189,7 @@ def test_a_vae_on_changing_sizes_and_by_tiles(kernel_device, graphs, layout):
                 *(model.decode(_image(model, height, width)).sample for model in (fused, stock)), rtol=1e-3, atol=1e-3
             )
     assert fusions(report)["SiLU"] == 2 and len(graphs) <= 8, str(report)
-    assert not report.ledger.records["ResnetBlock2D"].unfused
+    assert not report.log.calls_by_class["ResnetBlock2D"].unfused
     assert (LAYOUT in fusions(report)) == (layout is LAST)
 
 

@@ -5,23 +5,28 @@ import functools
 import gc
 import importlib
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from cupy_rmsnorm.torch._capture import dynamo
+from cupy_rmsnorm.torch._capture import internals as of_capture
 from cupy_rmsnorm.torch._dispatch import checkpoints, internals
+from cupy_rmsnorm.torch._fusion import internals as of_fusion
 
 from .fusing import needs_fusing
 
-TREE = ast.parse(inspect.getsource(internals))
+FILES = [*Path(internals.__file__).parents[1].glob("*/*internals.py"), Path(dynamo.__file__)]
+TREE = ast.parse("\n".join(path.read_text("utf-8") for path in FILES))
 # The first version of torch that has it, for what is used only from then on.
 SINCE = {"is_exporting": "2.7", "get_eval_frame_callback": "2.7", "ScalingType": "2.16", "SwizzleType": "2.16"}
 SINCE |= {"_get_fp32_precision_getter": "2.9"}
 
 
 def dotted_names():
-    """Every torch.a.b in the file, and everything that it imports from torch."""
+    """Every torch.a.b in those files, and everything that they import from torch."""
     for node in ast.walk(TREE):
         if isinstance(node, ast.Attribute) and (text := ast.unparse(node)).replace(".", "").isidentifier():
             if text.startswith("torch.") and not text.startswith("torch.ops.symm_mem."):  # test_distributed has these
@@ -65,7 +70,7 @@ def test_guards_lapse(cause):
     kinds = [type("Settings", (), {"scale": 2})]
     function = eval("lambda x, kind: x * kind.scale")  # with code of its own, and so with no earlier trace
     torch.compile(function, backend="eager")(torch.ones(2), kinds[0])
-    guards = internals.Guards(function)
+    guards = dynamo.Guards(function)
     assert not guards.have_lapsed()
     torch.compiler.reset() if cause == "a reset" else kinds.clear()
     gc.collect(), gc.collect()
@@ -74,7 +79,7 @@ def test_guards_lapse(cause):
 
 def test_the_attributes_of_modules_and_tensors():
     module = torch.nn.Linear(1, 1)
-    assert {*internals.HOOKS, internals.CHILDREN} <= vars(module).keys() and hasattr(module, internals.REPLICATE)
+    assert {*internals.HOOKS, of_capture.CHILDREN} <= vars(module).keys() and hasattr(module, of_capture.REPLICATE)
     assert internals.own_parameters(module)["weight"] is module.weight and not internals.has_global_hooks()
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: None):
         assert internals.has_global_hooks()
@@ -90,20 +95,20 @@ def test_the_attributes_of_modules_and_tensors():
 
 def test_the_names_that_are_matched_in_graphs():
     homes = torch, torch._C, torch._C._functorch, torch.autograd.forward_ad
-    for name in (*internals.TRANSFORM_ENTRIES, *internals.PLAIN_PRIVATE_FUNCTIONS):
+    for name in (*of_fusion.TRANSFORM_ENTRIES, *of_fusion.PLAIN_PRIVATE_FUNCTIONS):
         assert any(hasattr(home, name) for home in homes) or (name == "_grouped_mm" and torch.__version__ < "2.8"), name
-    assert internals.operator_name(torch.ops.aten.add_.Tensor) == "aten::add_"
-    assert internals.operator_writes(torch.ops.aten.add_) and not internals.operator_writes(torch.ops.aten.add)
-    assert internals.is_compilers_own_operator(*internals.operator_name(torch.ops.aten._assert_async).split("::"))
-    assert all(hasattr(torch.ops.aten, name.removeprefix("aten::")) for name in internals.TESTS_OF_NUMBERS)
-    assert len(internals.attention_backends()) == 4 and all(map(callable, internals.mode_switches()))
+    assert of_fusion.operator_name(torch.ops.aten.add_.Tensor) == "aten::add_"
+    assert of_fusion.operator_writes(torch.ops.aten.add_) and not of_fusion.operator_writes(torch.ops.aten.add)
+    assert of_fusion.is_compilers_own_operator(*of_fusion.operator_name(torch.ops.aten._assert_async).split("::"))
+    assert all(hasattr(torch.ops.aten, name.removeprefix("aten::")) for name in of_fusion.TESTS_OF_NUMBERS)
+    assert len(internals.attention_backends()) == 4 and all(map(callable, of_fusion.mode_switches()))
 
 
 @needs_fusing
 def test_dynamos_settings():
-    missing = [name for name in internals._LATER_DYNAMO_SETTINGS if not hasattr(torch._dynamo.config, name)]
+    missing = [name for name in dynamo._LATER_SETTINGS if not hasattr(torch._dynamo.config, name)]
     assert not missing or torch.__version__ < "2.13"
-    with internals.dynamo_settings(""):
+    with dynamo.pinned_settings(""):
         assert torch._dynamo.config.allow_unspec_int_on_nn_module
     assert not torch._dynamo.config.allow_unspec_int_on_nn_module
 

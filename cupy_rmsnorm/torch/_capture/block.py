@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -13,15 +13,12 @@ from torch.nn import Module
 from .._decode.step import Step, running
 from .._dispatch import checkpoints, internals
 from .._dispatch.kernels import has_kernels
-from .._patch.classes import is_block_forward
-from .._patch.patched import Patched, refresh
+from .._fusion.log import FusionLog
 from . import arguments, caches, sizes
-from .graphs import Arguments, BlockGraph, Build, Shelf
+from .graphs import AlikeBlocks, Arguments, BlockGraph, CandidateGraphs
 from .inventory import Inventory
+from .marks import PatchedNorm, is_block_forward
 from .refusal import Refusal
-
-if TYPE_CHECKING:
-    from .._patch.blocks import Fusion
 
 _T = TypeVar("_T")
 _log = logging.getLogger("cupy_rmsnorm")
@@ -29,10 +26,22 @@ _TOO_SMALL = 'the call was too small to gain. Pass fuse="always" to fuse it all 
 _NO_VIEW = contextlib.nullcontext()
 
 
+class FusedModel(Protocol):
+    """What the blocks of one model share."""
+
+    is_always: bool  # it was patched with fuse="always"
+    replays: bool  # and with cuda_graphs=True
+    log: FusionLog
+    alike_blocks: dict[object, AlikeBlocks]
+
+    def take_parts_of(self, module: Module, name: str) -> None:
+        """Makes blocks of the children of a block that cannot be captured whole."""
+
+
 class _Route(NamedTuple):
     """Where to look for a call's graph."""
 
-    shelf: Shelf
+    candidates: CandidateGraphs
     view: caches.CacheView | None
     first: Tensor  # the first tensor among the arguments
     step: Step | None  # the decoding step that is being rehearsed or captured, if this call is part of one
@@ -41,12 +50,12 @@ class _Route(NamedTuple):
 class Block:
     """`name` is its path in the model. A part is a child of a block that could not be captured whole."""
 
-    def __init__(self, fusion: "Fusion", class_name: str, name: str = "", is_part: bool = False) -> None:
+    def __init__(self, fusion: FusedModel, class_name: str, name: str = "", is_part: bool = False) -> None:
         self.fusion, self.class_name, self.name, self.is_part = fusion, class_name, name, is_part
-        self.record = fusion.ledger.record_of(class_name, is_part)
-        self.record.blocks += 1
+        self.calls = fusion.log.calls_of(class_name, is_part)
+        self.calls.blocks += 1
         self._inventory: Inventory | None = None
-        self._build: Build | None = None
+        self._alike: AlikeBlocks | None = None
         self._has_opened = False
         # Without a gradient and with one, the least bytes of a first argument for which a graph pays.
         self._least_bytes = [0, 0] if fusion.is_always else list(sizes.WORTH_TRACING)
@@ -55,15 +64,15 @@ class Block:
         return Block, (self.fusion, self.class_name, self.name, self.is_part)
 
     def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_recorded = is_grad_enabled()
-        if is_recorded and (checkpoint := checkpoints.current()):
+        has_grad_mode = is_grad_enabled()
+        if has_grad_mode and (checkpoint := checkpoints.current()):
             return self._call_in_checkpoint({"module": module, "args": args, "kwargs": kwargs}, checkpoint)
         # A small call of a small block has only a few microseconds to spare, so it is told before anything else.
         has_size = (
             args and type(args[0]) is Tensor and not (args[0].is_nested or (self.fusion.replays and running.step))
         )
-        if has_size and args[0].nbytes < self._least_bytes[is_recorded] and args[0].is_floating_point():
-            self.record.unfused[_TOO_SMALL] += 1
+        if has_size and args[0].nbytes < self._least_bytes[has_grad_mode] and args[0].is_floating_point():
+            self.calls.unfused[_TOO_SMALL] += 1
             return type(module).forward(module, *args, **kwargs)
         given = {"module": module, "args": args, "kwargs": kwargs}
         try:
@@ -86,7 +95,7 @@ class Block:
                     raise
                 # The block may catch this itself, or may have changed something in Python before it.
                 raise _GraphRaised(graph, error) from None
-        self.record.fused += 1
+        self.calls.fused += 1
         return result
 
     def _call_in_checkpoint(self, given: Arguments, checkpoint: checkpoints.Checkpoint | checkpoints.OtherHooks) -> Any:
@@ -107,7 +116,7 @@ class Block:
         checkpoint.remember(module, graph)
         if graph is None:
             return self._call_own_forward(given, refusal)
-        self.record.fused += 1
+        self.calls.fused += 1
         return graph.run(module, args, kwargs)
 
     def _call_own_forward(self, given: Arguments, refusal: Refusal) -> Any:
@@ -117,7 +126,7 @@ class Block:
             self.fusion.take_parts_of(module, self.name)
         result = type(module).forward(module, *args, **kwargs)
         refusal.confirm()  # only now is it known that the call itself was not at fault
-        self.record.unfused[refusal.reason] += 1
+        self.calls.unfused[refusal.reason] += 1
         return result
 
     def _route_of(self, given: Arguments) -> _Route:
@@ -130,7 +139,7 @@ class Block:
         step = running.step  # in a CUDA graph the host's time does not count, so a call of any size gains
         if sizes.bytes_of(first) < self._least_bytes[is_grad_enabled()] and not step:
             raise Refusal(_TOO_SMALL, tries_parts=False)
-        inventory, build = self._inventory_of(module)
+        inventory, alike = self._inventory_of(module)
         if internals.has_global_hooks():
             raise Refusal("a hook is registered for every module. Remove it to fuse", tries_parts=False)
         if inventory.hooked is not None:
@@ -140,19 +149,21 @@ class Block:
         position = _position_of_cache(types)
         view = None if position is None else caches.CacheView(values[position], inventory.layer_index)
         ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
-        shelf = build.shelf_for((_modes(module), types, ones, view and view.outline), is_for_replay=step is not None)
-        return _Route(shelf, view, first, step)
+        candidates = alike.candidates_for(
+            (_modes(module), types, ones, view and view.outline), is_for_replay=step is not None
+        )
+        return _Route(candidates, view, first, step)
 
-    def _inventory_of(self, module: Module) -> tuple[Inventory, Build]:
-        if self._inventory is None or self._build is None or not (self._inventory.holds() and self._build.code.holds()):
+    def _inventory_of(self, module: Module) -> tuple[Inventory, AlikeBlocks]:
+        if self._inventory is None or self._alike is None or not (self._inventory.holds() and self._alike.code.holds()):
             self._inventory = Inventory(module, is_block_forward)
-            self._build = self.fusion.builds.setdefault(
-                self._inventory.build, Build(self.class_name, self._inventory.code)
+            self._alike = self.fusion.alike_blocks.setdefault(
+                self._inventory.structure, AlikeBlocks(self.class_name, self._inventory.code)
             )
-        return self._inventory, self._build
+        return self._inventory, self._alike
 
     def _graph_for(self, given: Arguments, route: _Route) -> BlockGraph:
-        graph = route.shelf.find(given) or self._new_graph(given, route)
+        graph = route.candidates.find(given) or self._new_graph(given, route)
         if graph.objection:
             raise Refusal(graph.objection, tries_parts=False)
         if route.step:
@@ -166,33 +177,33 @@ class Block:
         return graph
 
     def _new_graph(self, given: Arguments, route: _Route) -> BlockGraph:
-        shelf, view, first, step = route
-        if shelf.refusal:
-            raise Refusal(shelf.refusal.reason, shelf.refusal.tries_parts)
+        candidates, view, first, step = route
+        if candidates.refusal:
+            raise Refusal(candidates.refusal.reason, candidates.refusal.tries_parts)
         values = [each for each in (*given["args"], *given["kwargs"].values()) if not view or each is not view.cache]
         tensors = [first, *arguments.tensors_in(values)]
         if step and not step.is_rehearsal:
             raise Refusal("transformers calls it in another way while a decoding step is captured", tries_parts=False)
         if first.is_cuda and torch.cuda.is_current_stream_capturing():  # a probe waits for the device
             raise Refusal("a CUDA graph was being captured; run the model once before capturing", tries_parts=False)
-        inventory, build = self._inventory_of(given["module"])
+        inventory, alike = self._inventory_of(given["module"])
         try:
             with step.unwatched() if step else contextlib.nullcontext():
                 for each in inventory.modules:
-                    if isinstance(each, Patched):
-                        refresh(each)
-                graph = build.add_graph(shelf, given, tensors, view.tensors() if view else [])
+                    if isinstance(each, PatchedNorm):
+                        each._recognise_again_if_changed()
+                graph = alike.add_graph(candidates, given, tensors, view.tensors() if view else [])
         except Refusal as refusal:
-            raise _NoMoreGraphs(shelf, refusal) from None
+            raise _NoMoreGraphs(candidates, refusal) from None
         except Exception as error:  # it would come again, after another trace
             _log.debug("could not keep a graph", exc_info=True)
-            raise _NoMoreGraphs(shelf, Refusal.of_failure(error)) from None
-        self.fusion.ledger.add_findings(self.class_name, graph.findings)
+            raise _NoMoreGraphs(candidates, Refusal.of_failure(error)) from None
+        self.fusion.log.add_findings(self.class_name, graph.findings)
         return graph
 
 
 def _or_refusal(find: Callable[..., _T], *arguments: object) -> _T:
-    """Finding a graph rests on private parts of torch and transformers, which any version may lack or change."""
+    """Choosing a route reads private parts of torch and transformers, which any version may lack or change."""
     try:
         return find(*arguments)
     except Refusal:
@@ -214,9 +225,9 @@ def _first_tensor(values: tuple[object, ...]) -> Tensor:
 class _NoMoreGraphs(Refusal):
     """It holds for later calls of the same kind too, unless this call was one that the block itself refuses."""
 
-    def __init__(self, shelf: Shelf, refusal: Refusal) -> None:
+    def __init__(self, candidates: CandidateGraphs, refusal: Refusal) -> None:
         super().__init__(refusal.reason, refusal.tries_parts)
-        self._shelf = shelf
+        self._shelf = candidates
 
     def confirm(self) -> None:
         self._shelf.refusal = Refusal(self.reason, self.tries_parts)

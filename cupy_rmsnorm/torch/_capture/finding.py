@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch.nn import Module
 
-from .._dispatch.internals import WRAPPERS_HOMES
-from .._patch.patched import Patched
+from .internals import WRAPPERS_HOMES
+from .marks import PatchedNorm
 from .mentions import mentions_norm
 
 _CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)  # they have no forward
@@ -38,7 +38,7 @@ def is_wrapper(module: Module) -> bool:
 
 
 def _is_norm(module: Module) -> bool:
-    return isinstance(module, Patched) or getattr(module, "runs_on_cupy_rmsnorm", False)
+    return isinstance(module, PatchedNorm) or getattr(module, "runs_on_cupy_rmsnorm", False)
 
 
 def _has_norm_modules(module: Module) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 
 from torch.nn import Module
 
-from .._dispatch.internals import CHILDREN, HOOKS
+from .._dispatch.internals import HOOKS
+from .internals import CHILDREN
 
 _hooks = operator.itemgetter(*HOOKS)
 _children = operator.itemgetter(CHILDREN)
@@ -26,13 +27,14 @@ class Inventory:
         self._children = [dict(_children(each)) for each in self._attributes]
         self._has_hooks = self._find_hooks()
         self._forwards = self._own_forwards()
-        self.code = CodeWatch(_classes_in(module for _, module in named))
+        self.code = CodeCheck(_classes_in(module for _, module in named))
         self.modules = [module for _, module in below]
         # The block's own hooks run around its forward, and so outside the graph.
         self.hooked = next((name for name, module in below if _has_hook(module, is_ours)), None)
         self.layer_index = _layer_index(module for _, module in named)
         shapes = tuple((name, each.shape) for name, each in block.named_parameters())
-        self.build: object = tuple(type(module) for _, module in named), shapes, self.code.functions
+        # Blocks for which this is equal share their graphs.
+        self.structure: object = tuple(type(module) for _, module in named), shapes, self.code.functions
 
     def _find_hooks(self) -> list[bool]:
         return list(map(any, map(_hooks, self._attributes)))
@@ -50,7 +52,7 @@ class Inventory:
         )
 
 
-class CodeWatch:
+class CodeCheck:
     """A test that some classes still have the same methods, and those the same code."""
 
     def __init__(self, classes: Iterable[type]) -> None:

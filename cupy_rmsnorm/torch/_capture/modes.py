@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .._dispatch.internals import mode_switches
+from .._fusion.internals import mode_switches
 from .._fusion.operations import NodeKind, kind_of
 
 

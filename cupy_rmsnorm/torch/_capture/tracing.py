@@ -1,39 +1,33 @@
-"""Making one graph of a block with Dynamo, and accepting it only if running it eagerly means what the block means.
-
-The graph is not left in Dynamo's cache to be found again. We keep its guards and its code, so that a call costs no
-frame hook, a recomputation can run the very graph that its forward ran, and no setting of Dynamo's applies later.
-"""
+"""Making one graph of a block with Dynamo, and accepting it only if running it eagerly means what the block means."""
 
 import builtins
 import contextlib
 import dataclasses
-import logging
 import math
 import types
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
-from .._dispatch import internals
-from .._fusion import fuse, inductor
+from .._dispatch.internals import constant_under_dynamo
+from .._fusion import inductor
 from .._fusion.attention import attend_in_place
+from .._fusion.driver import fuse
+from .._fusion.internals import example_float, example_of, is_fixed_size
+from .._fusion.log import Finding
 from .._fusion.memory import inputs_memory, written_memory
 from .._fusion.operations import NodeKind, kind_of, launches_kernel, name_of
 from .._fusion.overwriting import keep_inputs_for_backward
 from .._fusion.values import is_tensor, value
-from .._patch.classes import capturing
-from .._patch.patched import STATE
-from .._patch.report import Finding
-from . import modes
+from . import dynamo, modes
+from .internals import HIGHER_ORDER_NAMES
+from .marks import STATE, capturing
 from .premises import CachedAnswer, Premises, ask_cache, is_unchanging
 from .refusal import Refusal
 
-_log = logging.getLogger("cupy_rmsnorm")
 # Ints that differ between layers, or between steps of decoding. Any other becomes a symbol once it has changed.
 _SYMBOLIC_INTS = r".*\.(layer_idx|cache_index|cumulative_length|cumulative_length_int)$"
 # A larger graph is an unrolled loop, and takes longer to trace than fusing could win back.
@@ -54,6 +48,11 @@ _BLIND_TO_FLOATS = {
 _KNOW_OF_THE_TRACE = ("torch", "cupy_rmsnorm", "kernels")
 
 
+class Axis(NamedTuple):
+    tensor: int  # its place among the call's tensors
+    axis: int
+
+
 @dataclasses.dataclass
 class Trace:
     """A block's graph after the fusion pass."""
@@ -65,26 +64,51 @@ class Trace:
     launches_saved: int  # over plain `patch`
     largest_fused: int  # the bytes of the largest result of one of our calls, in the call that was traced
     can_run_again: bool  # whether a run that raised has left nothing changed
-
-
-class _Traced(BaseException):
-    """Stops the call that was traced before its graph runs."""
+    fixed_sizes: dict[Axis, int]  # of the axes that began as symbols, and that the block's code then fixed
 
 
 class _Tracer:
-    def __init__(self, is_for_replay: bool) -> None:
-        self._is_for_replay = is_for_replay
-        self.code: dict[types.CodeType, dict[str, Any]] = {}
+    """A `dynamo.Listener`, which describes its methods."""
+
+    def __init__(self, symbolic_axes: dynamo.SymbolicAxes, is_for_replay: bool) -> None:
+        self.symbolic_axes, self._is_for_replay = symbolic_axes, is_for_replay
+        self._code: dict[types.CodeType, dict[str, Any]] = {}
         self._answers: list[CachedAnswer] = []
         self.trace: Trace | None = None
         self.objection: str | None = None
 
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        _tracers.append(self)
+        try:
+            with capturing():
+                yield
+        finally:
+            _tracers.pop()
+
+    def takes_eager_branches(self, module_name: str) -> bool:
+        return module_name.partition(".")[0] not in _KNOW_OF_THE_TRACE
+
+    def note_code(self, code: types.CodeType, names: dict[str, Any]) -> None:
+        self._code[code] = names
+
+    def answers_caches_of(self, module_name: str | None) -> bool:
+        return not is_unchanging(module_name)
+
+    def needs_guard(self, source: str) -> bool:
+        """This package's code does not change, and a patched norm's `identity` stands for all that is known of it.
+
+        Only its class's forward, and the globals and closures which that reads, can change without a new identity.
+        """
+        if f".{STATE}" in source:
+            return source.endswith((".identity", STATE)) or "._outside" in source or ".forward" in source
+        return "__import_cupy_rmsnorm" not in source or "].torch" in source
+
     def example_argument(self, node: Node, given: object) -> object:
-        """With it, layers that differ in a probability or a scale share a graph."""
         if len(node.graph.nodes) > _MOST_NODES:
             self.refuse(f"it runs more than {_MOST_NODES} operations")
         if isinstance(given, torch.SymFloat) and name_of(node) in _BLIND_TO_FLOATS:
-            known = internals.example_float(given)
+            known = example_float(given)
             return given if known is None else known
         return given
 
@@ -96,14 +120,14 @@ class _Tracer:
         return self._answers[-1].answer
 
     def refuse(self, objection: str) -> NoReturn:
-        """Dynamo wraps the exception in one of its own, so the reason is kept here."""
         self.objection = self.objection or objection
         raise RuntimeError(objection)
 
-    def backend(self, module: GraphModule, _: Sequence[object]) -> Callable[..., NoReturn]:
+    def take_graph(self, module: GraphModule, inputs: Sequence[object]) -> None:
         graph = module.graph
+        fixed_sizes = _fixed_sizes(graph, inputs, self.symbolic_axes)
         inductor.take_marks(graph)
-        if internals.trace_drew_python_random_numbers():
+        if dynamo.has_drawn_python_random_numbers():
             self.refuse("it draws random numbers with Python's `random`")
         for node in graph.nodes:
             if kind_of(node) in (NodeKind.UNKNOWN, NodeKind.TRANSFORM):
@@ -123,14 +147,26 @@ class _Tracer:
         modes.track(graph)
         self.trace = Trace(
             module=GraphModule(module, graph),  # Dynamo's own module would put off writing its code
-            code=[*self.code.items()],
-            premises=Premises(self.code.items(), self._answers),
+            code=[*self._code.items()],
+            premises=Premises(self._code.items(), self._answers),
             findings=findings,
             launches_saved=saved,
             largest_fused=largest_fused,
             can_run_again=can_run_again,
+            fixed_sizes=fixed_sizes,
         )
-        return _stop
+
+
+def _fixed_sizes(graph: Graph, inputs: Sequence[object], symbolic_axes: dynamo.SymbolicAxes) -> dict[Axis, int]:
+    """Dynamo always fixes a size of 0 or 1, so those say nothing about the block and are left out."""
+    placeholders = dict(zip(map(id, inputs), graph.find_nodes(op="placeholder"), strict=True))
+    return {
+        Axis(number, axis): tensor.shape[axis]
+        for number, (tensor, axes) in enumerate(symbolic_axes)
+        if id(tensor) in placeholders
+        for axis in axes
+        if tensor.shape[axis] > 1 and is_fixed_size(example_of(placeholders[id(tensor)]).shape[axis])
+    }
 
 
 def _largest_fused(graph: Graph) -> int:
@@ -141,33 +177,15 @@ def _largest_fused(graph: Graph) -> int:
     return max((math.prod(value(each).shape) * value(each).dtype.itemsize for each in ours), default=0)
 
 
-def _takes_eager_branches(module_name: str) -> bool:
-    return module_name.partition(".")[0] not in _KNOW_OF_THE_TRACE
-
-
-def _can_change(source: str) -> bool:
-    """Half of a block's guards would be on this package's own code, and on the insides of its norms' verdicts.
-
-    The first does not change, and a norm's `identity` stands for the second. What a verdict watches outside does.
-    """
-    if f".{STATE}" in source:
-        return source.endswith((".identity", STATE)) or "._outside" in source or ".forward" in source
-    return "__import_cupy_rmsnorm" not in source or "].torch" in source
-
-
-def _stop(*_: object) -> NoReturn:
-    raise _Traced
-
-
 def _objection_to(node: Node) -> str:
-    plain_words = internals.HIGHER_ORDER_NAMES | {"cupy_rmsnorm::block": "one of te's blocks"}
+    plain_words = HIGHER_ORDER_NAMES | {"cupy_rmsnorm::block": "one of te's blocks"}
     return f"it calls {plain_words.get(name_of(node), name_of(node))}, which a graph cannot repeat exactly"
 
 
 _tracers: list[_Tracer] = []  # Dynamo's lock lets only one thread trace
 
 
-@internals.constant_under_dynamo
+@constant_under_dynamo
 def refuse_trace(objection: str) -> None:
     """For code that is being traced. Dynamo runs this at once."""
     _tracers[-1].refuse(objection)
@@ -180,7 +198,10 @@ def _call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def new_function(name: str, own_forward: Callable[..., Any]) -> types.FunctionType:
-    """Dynamo keeps a graph with a function's code and globals, and the sizes that have changed with its name."""
+    """A copy of `_call` for one trace, since Dynamo stores a graph with a function's code.
+
+    Dynamo remembers by the function's name which sizes have changed, so the traces of alike blocks share a name.
+    """
     names = {"__name__": __name__, "__builtins__": vars(builtins), "inductor": inductor, "own_forward": own_forward}
     return types.FunctionType(_call.__code__.replace(co_name=name), names)
 
@@ -188,54 +209,14 @@ def new_function(name: str, own_forward: Callable[..., Any]) -> types.FunctionTy
 def trace(
     function: types.FunctionType,
     call: tuple[Module, tuple[Any, ...], dict[str, Any]],
-    symbolic_axes: Sequence[tuple[Tensor, Sequence[int]]],
+    symbolic_axes: dynamo.SymbolicAxes,
     is_for_replay: bool,
 ) -> Trace:
     """Nothing of the block runs, and nothing is changed. Raises a Refusal if no graph can stand for the call."""
-    if internals.dynamo_is_disabled():
-        raise Refusal("Dynamo is disabled, as by TORCH_COMPILE_DISABLE", tries_parts=False)
-    tracer, options = _Tracer(is_for_replay), internals.keeping_guards(_can_change)
+    tracer = _Tracer(symbolic_axes, is_for_replay)
     try:
-        with _tracing(tracer, symbolic_axes):
-            torch.compile(function, backend=tracer.backend, fullgraph=True, options=options)(*call)
-    except _Traced:
-        found, tracer.trace = tracer.trace, None  # Dynamo keeps the backend, and so the tracer
-        assert found is not None
-        return found
-    except Exception as error:  # Dynamo raises many kinds, and passes on those of the code that it traces
-        _log.debug("could not capture %s", type(call[0]).__name__, exc_info=True)
-        objection = tracer.objection or _in_plain_words(error)
-    else:
-        objection = "Dynamo ran it without tracing it"
-    raise Refusal(f"it could not be captured whole: {objection}")
-
-
-@contextlib.contextmanager
-def _tracing(tracer: _Tracer, symbolic_axes: Sequence[tuple[Tensor, Sequence[int]]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        # The user has compiled nothing, so Dynamo's advice would only puzzle them.
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        stack.enter_context(internals.dynamo_settings(_SYMBOLIC_INTS))
-        stack.enter_context(internals.calling_as_eager(_takes_eager_branches))
-        stack.enter_context(internals.changing_example_arguments(tracer.example_argument))
-        stack.enter_context(
-            internals.answering_cached_calls(lambda name: not is_unchanging(name), tracer.cached_answer)
-        )
-        stack.enter_context(internals.logging_once_at_once())
-        stack.enter_context(internals.noting_traced_code(tracer.code.__setitem__))
-        stack.enter_context(capturing())
-        for tensor, axes in symbolic_axes:
-            stack.enter_context(internals.symbolic_axes(tensor, axes))
-        if not _log.isEnabledFor(logging.DEBUG):
-            stack.enter_context(internals.dynamo_kept_quiet())
-        _tracers.append(tracer)
-        stack.callback(_tracers.pop)
-        yield
-
-
-def _in_plain_words(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    if any(words in first_line.lower() for words in ("data-dependent", "data dependent", "dynamic shape operator")):
-        return "what it does depends on a tensor's values"
-    return f"Dynamo cannot trace it ({first_line[:120]})"
+        dynamo.trace(function, call, tracer, symbolic_axes, _SYMBOLIC_INTS)
+        assert tracer.trace is not None
+        return tracer.trace
+    finally:
+        tracer.trace, tracer.symbolic_axes = None, ()  # Dynamo's cache keeps the tracer, which must keep no tensor

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._dispatch import internals
+from .._dispatch.internals import PLAIN_TYPES
+from . import internals
 from .reasons import NotReplayed
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Arguments:
     def __init__(self, kwargs: dict[str, Any], room: "Room", accepted: Collection[str]) -> None:
         tensors = {name: value for name, value in kwargs.items() if isinstance(value, Tensor)}
         for name, tensor in tensors.items():
-            if type(tensor) not in internals.PLAIN_TYPES or tensor.device != room.device:
+            if type(tensor) not in PLAIN_TYPES or tensor.device != room.device:
                 raise NotReplayed(f"the argument `{name}` is not a plain tensor on the model's GPU")
         self._names = set(kwargs)
         cache_name = next(name for name, value in kwargs.items() if value is room.cache)

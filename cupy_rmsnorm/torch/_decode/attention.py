@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._dispatch import internals
+from . import internals
 from .step import running
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._dispatch import internals
-from . import recorder
+from .._dispatch.internals import compiler_is_waiting, has_global_hooks
+from . import internals, recorder
 from .reasons import NotReplayed
 
 OLDEST_TRANSFORMERS = (5, 17)
@@ -55,9 +55,9 @@ def check_model(model: Any) -> None:
     """Raises NotReplayed for anything in or around the model that a replay would skip."""
     if torch.is_grad_enabled():
         raise NotReplayed("the step needed a gradient")
-    if internals.has_mode_or_transform() or internals.compiler_is_waiting():
+    if internals.has_mode_or_transform() or compiler_is_waiting():
         raise NotReplayed("a tracer, a function transform or a torch mode was active")
-    if internals.has_global_hooks():
+    if has_global_hooks():
         raise NotReplayed("a hook is registered for every module, and a replay would not call it")
     for name, module in model.named_modules():
         _check_module(name or "the model", module)

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from ..._runtime import graphs
-from .._dispatch import internals
+from .._dispatch.internals import stream_function
+from . import internals
 
 _T = TypeVar("_T")
 # With cuBLAS's workspace of 32 MiB, at most 64 stay after a call. Most steps need less, and then allocate nothing anew.
@@ -98,7 +99,7 @@ class Recorder:
             raise
         if not self._tensors.segments():
             raise RuntimeError("torch's caching allocator is not in use, so the step's memory cannot be kept")
-        return functools.partial(self._launch, internals.stream_function(self._device)), result
+        return functools.partial(self._launch, stream_function(self._device)), result
 
     def _launch(self, current_stream: Callable[[], int]) -> None:
         self._graph.launch(current_stream())

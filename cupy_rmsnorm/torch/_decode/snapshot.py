@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._dispatch import internals
+from .._dispatch.internals import PLAIN_TYPES, guard_for
+from . import internals
 from .reasons import NotReplayed
 from .step import Namespace
 
@@ -38,7 +39,7 @@ class Snapshot:
 
         device = model.device
         for tensor in tensors:
-            if type(tensor) not in internals.PLAIN_TYPES or tensor.is_nested:
+            if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
                 raise NotReplayed(f"the model holds a {type(tensor).__name__}, which is not a plain tensor")
             if tensor.device != device and tensor.numel() > _MOST_HOST_ELEMENTS:
                 raise NotReplayed(f"the model has tensors on both {device} and {tensor.device}")
@@ -47,7 +48,7 @@ class Snapshot:
         self._elsewhere = [each for each in tensors if each.device != device]
         sizes = [list(each.shape) for each in self._on_device]
         strides = [list(each.stride()) for each in self._on_device]
-        self._have_their_layouts = internals.guard_for(self._on_device, sizes, strides)
+        self._have_their_layouts = guard_for(self._on_device, sizes, strides)
         self._device_type, self._is_training = device.type, model.training
         self._facts = self._read_facts()
         self._addresses = list(map(Tensor.data_ptr, self._on_device))

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._dispatch import internals
 from .._dispatch.garbage import no_collection
+from . import internals
 from .reasons import NotReplayed
 
 Namespace = dict[str, Any]  # a Python module's globals

@@ -1,3 +1,3 @@
 """From a torch call to the kernels: directly, through the operators, or by the formula. Importing it registers them."""
 
-from . import autograd, legacy, sharding, vmap  # noqa: F401
+from . import autograd, scripting, sharding, vmap  # noqa: F401

@@ -45,7 +45,7 @@ def refuse_tables_gradients(tensors: Tensors) -> None:
             raise RuntimeError(f"{name} needs a gradient, and the tables of a rotation get none; detach it")
 
 
-class Tape(NamedTuple):
+class ForwardContext(NamedTuple):
     """What backward must know of a forward call, besides the saved tensors."""
 
     options: Options  # with the gradients' dtypes
@@ -54,7 +54,7 @@ class Tape(NamedTuple):
     saved: dict[str, str]  # backward's name for each, and forward's
 
     @classmethod
-    def of(cls, options: Options, tensors: Tensors) -> "Tape":
+    def of(cls, options: Options, tensors: Tensors) -> "ForwardContext":
         if options.fp8:
             raise RuntimeError(NO_FP8_GRADIENT)
         dtypes = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
@@ -160,10 +160,10 @@ class Forward(_Dispatching):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         options, tensors, _ = inputs[0].request(inputs[1:])
-        ctx.tape = tape = Tape.of(options, tensors)
-        tensors |= dict(zip(tape.outputs, output, strict=True))
-        ctx.save_for_backward(*[tensors[name] for name in tape.saved.values()])
-        ctx.save_for_forward(*[tensors[name] for name in tape.saved.values()])
+        ctx.context = context = ForwardContext.of(options, tensors)
+        tensors |= dict(zip(context.outputs, output, strict=True))
+        ctx.save_for_backward(*[tensors[name] for name in context.saved.values()])
+        ctx.save_for_forward(*[tensors[name] for name in context.saved.values()])
         # The vmap rule that torch 2.6 generates cannot take an absent gradient.
         ctx.set_materialize_grads(transforms_are_active())
         constants = ("mean",) if options.memory_efficient else ("rstd", "mean")
@@ -171,27 +171,29 @@ class Forward(_Dispatching):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        incoming = present(ctx.tape.outputs, gradients)
-        return None, *ctx.tape.backward(saved_tensors(ctx), incoming, ctx.needs_input_grad[1:])
+        incoming = present(ctx.context.outputs, gradients)
+        return None, *ctx.context.backward(saved_tensors(ctx), incoming, ctx.needs_input_grad[1:])
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = _tangents(ctx.tape, ctx.tape.operands(ctx.saved_tensors), present(ctx.tape.inputs, tangents))
-        return tuple(found.get(name) for name in ctx.tape.outputs)
+        found = _tangents(ctx.context, ctx.context.operands(ctx.saved_tensors), present(ctx.context.inputs, tangents))
+        return tuple(found.get(name) for name in ctx.context.outputs)
 
 
-def _tangents(tape: Tape, saved: dict[str, Tensor], given: Tensors) -> dict[str, Tensor]:
-    formula = TorchFormula(tape.options._replace(out_dtype=tape.options.out_dtype or tape.options.dx_dtype), saved)
+def _tangents(context: ForwardContext, saved: dict[str, Tensor], given: Tensors) -> dict[str, Tensor]:
+    formula = TorchFormula(
+        context.options._replace(out_dtype=context.options.out_dtype or context.options.dx_dtype), saved
+    )
     xhat, _ = formula.saved_xhat()
     tangent = {
-        name: formula.aligned(name, given[name]) if name in given else xhat.new_zeros(()) for name in tape.inputs
+        name: formula.aligned(name, given[name]) if name in given else xhat.new_zeros(()) for name in context.inputs
     }
     dvalues = formula.tangent_of_values(tangent).expand(xhat.shape)
     found = {"total": dvalues.to(saved["x"].dtype).contiguous()} if "residual" in tangent else {}
     # xhat's Jacobian is symmetric, so the backward kernel applies it.
     statistics: Tensors = {name: saved[name] for name in ("rstd", "mean") if name in saved}
-    jacobian = Request(tape.options.bare, {"dy": dvalues, "x": formula.values(), **statistics}, ("dx",))
-    dxhat = dvalues if tape.options.skips_norm else _apply(Backward, jacobian)["dx"]
+    jacobian = Request(context.options.bare, {"dy": dvalues, "x": formula.values(), **statistics}, ("dx",))
+    dxhat = dvalues if context.options.skips_norm else _apply(Backward, jacobian)["dx"]
     return found | {"y": formula.converted(formula.tangent_of_y(xhat, dxhat, tangent), formula.out_dtype)}
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 from ..._spec.operands import forward_results
 from ..._spec.options import Options, from_text
 from . import prepared
-from .autograd import Tape, dense, saved_tensors
+from .autograd import ForwardContext, dense, saved_tensors
 from .internals import direct_apply, guards_suffice, is_plain, is_transformed, is_watched
 from .kernels import kernel_call, picker
 from .operators import compute_or_show, dispatch
@@ -20,9 +20,9 @@ from .request import Request, present
 _T = TypeVar("_T")
 
 
-def recorded_call(request: Request) -> Run:
+def differentiable_call(request: Request) -> Run:
     """A forward call that autograd records."""
-    call = _RecordedCall(request, kernel_call)
+    call = _DifferentiableCall(request, kernel_call)
     if not request.options.memory_efficient:
         return functools.partial(_apply, call)
     return lambda *tensors: _apply(call, *tensors)[:-1]
@@ -41,8 +41,8 @@ def norm_beside_residual(options: str, adds: bool, forks: bool, readers: int, **
     request = Request(from_text(options), tensors, forward_results(from_text(options), tensors))
     function, apply = (CupyNorm, _apply) if readers == 1 else (_SharedNorm, _apply_shared)
     if is_watched() or not all(map(is_plain, given)):
-        return function.apply(_RecordedCall(request, _operator_call, adds, forks, readers), *given)  # type: ignore[no-any-return]
-    run = functools.partial(apply, _RecordedCall(request, kernel_call, adds, forks, readers))
+        return function.apply(_DifferentiableCall(request, _operator_call, adds, forks, readers), *given)  # type: ignore[no-any-return]
+    run = functools.partial(apply, _DifferentiableCall(request, kernel_call, adds, forks, readers))
     return prepared.remember(key, request, run)(*given)
 
 
@@ -51,7 +51,7 @@ def _operator_call(request: Request) -> Run:
     return lambda *given: tuple(dispatch(Request(options, dict(zip(names, given, strict=True)), results)).values())
 
 
-class _RecordedCall:
+class _DifferentiableCall:
     def __init__(
         self,
         request: Request,
@@ -62,49 +62,53 @@ class _RecordedCall:
     ) -> None:
         options, tensors, results = request
         self.inputs, self.readers = tuple(tensors), readers
-        self.tape = tape = Tape.of(options, {name: t for name, t in tensors.items() if not (adds and name == "shift")})
-        self.launch = prepare(request._replace(results=tape.outputs))
+        self.context = context = ForwardContext.of(
+            options, {name: t for name, t in tensors.items() if not (adds and name == "shift")}
+        )
+        self.launch = prepare(request._replace(results=context.outputs))
         # Backward then multiplies by rstd, so a second derivative must flow through it.
         results = (*results, "rstd") if options.memory_efficient else results
         # The gradient that arrives at a forked x is added to dx, as a total's is.
         self.returned_names = (*results, "total") if forks else results
-        self.returned = picker([*tensors, *tape.outputs], (*results, "x") if forks else results)
-        self.saved = picker([*tensors, *tape.outputs], [*tape.saved.values()])
+        self.returned = picker([*tensors, *context.outputs], (*results, "x") if forks else results)
+        self.saved = picker([*tensors, *context.outputs], [*context.saved.values()])
         self.has_several = len(self.returned_names) > 1
 
     def slow_backward(
         self, saved: Sequence[Tensor], gradients: Sequence[Tensor | None], wanted: Sequence[bool], key: Hashable
     ) -> tuple[Tensor | None, ...]:
         """Also prepares the kernels for the next call like this one, if they can serve it directly."""
-        tape, is_needed = self.tape, dict(zip(self.inputs, wanted, strict=True))
-        needs = [is_needed[name] for name in tape.inputs]
+        context, is_needed = self.context, dict(zip(self.inputs, wanted, strict=True))
+        needs = [is_needed[name] for name in context.inputs]
 
         incoming = present(self.returned_names, gradients)
-        tensors = {f"d{name}": gradient for name, gradient in incoming.items()} | tape.operands(saved)
+        tensors = {f"d{name}": gradient for name, gradient in incoming.items()} | context.operands(saved)
         is_direct = not (is_watched() or is_grad_enabled()) and all(map(is_plain, tensors.values()))
         if not (is_direct and any(needs)) or "y" not in incoming or "rstd" in incoming:
-            return self._in_order(is_needed, gradients[0], tape.backward(saved, incoming, needs) if any(needs) else ())
-        return self._prepared_backward(tape.request(tensors, needs), is_needed, key)(*tensors.values())
+            return self._in_order(
+                is_needed, gradients[0], context.backward(saved, incoming, needs) if any(needs) else ()
+            )
+        return self._prepared_backward(context.request(tensors, needs), is_needed, key)(*tensors.values())
 
     def _prepared_backward(self, request: Request, is_needed: Mapping[str, bool], key: Hashable) -> Run:
-        tape, launch = self.tape, kernel_call(request)
-        needs = [is_needed[name] for name in tape.inputs]
-        placed = picker([None, "dy", *request.results], self._in_order(is_needed, "dy", tape.gradient_names(needs)))
+        context, launch = self.context, kernel_call(request)
+        needs = [is_needed[name] for name in context.inputs]
+        placed = picker([None, "dy", *request.results], self._in_order(is_needed, "dy", context.gradient_names(needs)))
 
         def run(*given: Tensor) -> tuple[Tensor, ...]:
             return placed((None, given[0], *launch(*given)))
 
         return prepared.remember(key, request, run)
 
-    def _in_order(self, is_needed: Mapping[str, bool], dy: _T, by_tape: Sequence[_T]) -> tuple[_T | None, ...]:
-        """One for each argument of forward. A shift that is not on the tape gets dy itself."""
-        found = {"shift": dy} | dict(zip(self.tape.inputs, by_tape, strict=False))
+    def _in_order(self, is_needed: Mapping[str, bool], dy: _T, by_context: Sequence[_T]) -> tuple[_T | None, ...]:
+        """One for each argument of forward. A shift that is not on the context gets dy itself."""
+        found = {"shift": dy} | dict(zip(self.context.inputs, by_context, strict=False))
         return None, *[found.get(name) if need else None for name, need in is_needed.items()]
 
 
 class CupyNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _RecordedCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _DifferentiableCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         tensors += call.launch(*tensors)
         ctx.to_save = call.saved(tensors)  # setting it is all that save_for_backward does
         ctx.call = call
@@ -130,7 +134,7 @@ class _SharedNorm(torch.autograd.Function):
     """Its 16-bit y stands for a float32 one that each reader would cast, so their gradients meet in float32."""
 
     @staticmethod
-    def forward(ctx: Any, call: _RecordedCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _DifferentiableCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = CupyNorm.forward(ctx, call, *tensors)
         ctx.set_materialize_grads(False)
         return (*results, *[results[0].detach() for _ in range(call.readers - 1)])

@@ -24,7 +24,7 @@ _LOADS_OF_METHODS = ("LOAD_ATTR", "LOAD_METHOD")
 _WRITING_METHODS = {name for name in dir(Tensor) if name.endswith("_") and name[0] != "_"} - {"requires_grad_"}
 
 
-class OverwriteWatch:
+class OverwriteDetector:
     """For one norm, or for one call of ours in a block's graph."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class OverwriteWatch:
 class _OpenCall:
     """It ends when backward reaches the call, or when the call's graph is dropped without one."""
 
-    def __init__(self, watch: OverwriteWatch, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, watch: OverwriteDetector, inputs: Sequence[Tensor]) -> None:
         self._watch = watch
         self._counters = [internals.WriteCounter(each) for each in inputs]
 

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from ..._spec.operands import forward_results
 from ..._spec.options import from_text
 from . import autograd, internals, kernels, operators, prepared
-from .eager import recorded_call
+from .eager import differentiable_call
 from .exporting import may_be_exporting
 from .formula import TorchFormula
 from .internals import PLAIN_TYPES, guards_suffice
@@ -69,7 +69,7 @@ def _route(norm: NormSettings, tensors: dict[str, Tensor], key: Hashable) -> Seq
     request = Request(from_text(norm.options), tensors, results)
     is_direct = key is not None and not internals.is_watched() and all(map(internals.is_plain, tensors.values()))
     if is_direct and kernels.has_kernels(x):
-        run = recorded_call(request) if autograd.needs_derivative(tensors) else kernels.kernel_call(request)
+        run = differentiable_call(request) if autograd.needs_derivative(tensors) else kernels.kernel_call(request)
         return prepared.remember(key, request, run)(*tensors.values())
     if is_direct and written:
         return [*kernels.compute(request).values()]

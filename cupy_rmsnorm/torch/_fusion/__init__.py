@@ -2,7 +2,3 @@
 
 `operations`, `values` and `memory` describe the graph. `rules` has the table of fusions, and `driver` runs it.
 """
-
-from .driver import fuse
-
-__all__ = ["fuse"]

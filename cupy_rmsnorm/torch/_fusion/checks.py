@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch.fx import Node
 
-from .._dispatch.internals import example_of
+from .internals import example_of
 from .memory import inputs_memory, joint_memory, written_memory
 from .operations import NodeKind, kind_of
 from .rewrite import Refused, Rewrite

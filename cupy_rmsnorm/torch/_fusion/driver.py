@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from torch.fx import Graph, Node
 
-from .._patch.report import Finding, Place
 from .._recognise.agreement import isolated
 from . import checks
+from .log import Finding, Place
 from .memory import Memory, inputs_memory, joint_memory, memory_of, outputs_memory, share_memory
 from .operations import NodeKind, hides_shapes, kind_of, name_of
 from .probe import probe

@@ -9,23 +9,24 @@ from typing import Any
 import torch
 from torch.fx import Graph
 
-from .._dispatch import internals
+from .._dispatch.internals import constant_under_dynamo
 from .._dispatch.operators import library
-from .._patch.report import Ledger
+from . import internals
 from .driver import fuse
+from .log import FusionLog
 
 # The operator does nothing, and is gone once the graph has been traced further.
-library.define("mark(str ledger) -> ()")
-library.impl("mark", lambda ledger: None, "CompositeImplicitAutograd")
+library.define("mark(str log) -> ()")
+library.impl("mark", lambda log: None, "CompositeImplicitAutograd")
 mark = torch.ops.cupy_rmsnorm.mark.default
-ledgers: weakref.WeakValueDictionary[str, Ledger] = weakref.WeakValueDictionary()
+logs: weakref.WeakValueDictionary[str, FusionLog] = weakref.WeakValueDictionary()
 _SOURCE = Path(__file__).parents[1]
 _config, _CustomGraphPass = internals.inductor()
 
 
-def take_marks(graph: Graph) -> list[Ledger]:
+def take_marks(graph: Graph) -> list[FusionLog]:
     marks = graph.find_nodes(op="call_function", target=mark)
-    found = [ledgers.get(node.args[0], Ledger()) for node in marks]
+    found = [logs.get(node.args[0], FusionLog()) for node in marks]
     for node in marks:
         graph.erase_node(node)
     return found
@@ -54,9 +55,9 @@ def _digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-@internals.constant_under_dynamo
+@constant_under_dynamo
 def install(key: str) -> None:
     """Dynamo runs this as it traces, so a pass that the user sets after `patch` is kept too."""
-    ledgers.get(key, Ledger()).was_compiled = True
+    logs.get(key, FusionLog()).was_compiled = True
     if not isinstance(_config.pre_grad_custom_pass, _Pass):
         _config.pre_grad_custom_pass = _Pass(_config.pre_grad_custom_pass)

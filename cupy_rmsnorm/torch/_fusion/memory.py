@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable, Iterable
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._dispatch.internals import example_of
+from .internals import example_of
 from .operations import NodeKind, kind_of, name_of, written_by
 
 Memory = frozenset[Hashable]

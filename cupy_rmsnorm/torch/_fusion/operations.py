@@ -1,18 +1,17 @@
-"""What each node of a captured graph does. Every other file asks here, and none looks at a node's target itself."""
+"""What each node of a captured graph does. A rule asks here, and does not go by a node's target."""
 
 import enum
 import inspect
 import math
 import operator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._dispatch import internals
 from .._recognise import autocast
-from . import calls
+from . import calls, internals
 
 _OPERATION = "cupy_rmsnorm_operation"
 
@@ -65,6 +64,16 @@ _RESHAPES_IN_PLACE |= {"resize_", "resize_as_", "set_"}
 _PROBABILITIES = {"dropout": (1, "p", 0.5), "scaled_dot_product_attention": (4, "dropout_p", 0.0)}
 _ON_NUMBERS = (getattr, abs, min, max, round, torch.sym_int, torch.sym_float, torch.sym_min, torch.sym_max)
 _ON_NUMBERS += (torch.sym_not, torch.sym_sum, torch.sym_ite, torch.sym_sqrt, torch.Size)  # type: ignore[assignment]
+
+
+_declared_plain: list[object] = []
+_F = TypeVar("_F")
+
+
+def counts_as_plain(function: _F) -> _F:
+    """For a function of ours that a trace writes into the graph, and that changes no value."""
+    _declared_plain.append(function)
+    return function
 
 
 class Operation(NamedTuple):
@@ -157,7 +166,7 @@ def _is_plain_function(function: object, name: str) -> bool:
         return True
     if any(function is each for each in _ON_NUMBERS) or name in internals.PLAIN_PRIVATE_FUNCTIONS:
         return True
-    if function is internals.mark_static_address:
+    if any(function is each for each in _declared_plain):
         return True
     if name.startswith("_"):
         return False

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from ..._spec.operands import saved_for_backward
 from ..._spec.options import from_text
 from .._dispatch import operators
-from .._dispatch.overwriting import OverwriteWatch
+from .._dispatch.overwriting import OverwriteDetector
 from . import calls
 from .memory import inputs_memory, memory_of, outputs_memory, written_memory
 from .values import is_tensor, value
@@ -65,7 +65,7 @@ def _by_operator(signature: str, options: str, **tensors: Tensor) -> Sequence[Te
 
 
 def _watching(call: Callable[..., Sequence[Tensor]], names: Sequence[str]) -> Callable[..., Sequence[Tensor]]:
-    watch = OverwriteWatch()
+    watch = OverwriteDetector()
 
     def watched_call(*settings: object, **tensors: Tensor) -> Sequence[Tensor]:
         if not torch.is_grad_enabled() or watch.is_idle():

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._dispatch.internals import example_of, example_size
 from .._recognise.agreement import agree
 from .checks import inputs_of
+from .internals import example_of, example_size
 from .operations import widens_its_operands
 from .rewrite import Refused, Rewrite, Rows
 from .values import Value, is_tensor, remember, value

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch.fx import Node, Proxy
 
-from .._patch.report import Finding, Place
+from .log import Finding, Place
 
 
 class Refused(Exception):

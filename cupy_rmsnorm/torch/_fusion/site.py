@@ -11,8 +11,8 @@ from torch.fx import Graph, Node, Proxy
 
 from ..._spec.dtypes import dtype_name
 from ..._spec.options import Options
-from .._patch.report import Finding, Place
 from . import calls
+from .log import Finding, Place
 from .operations import name_of
 from .rewrite import Refused
 from .values import is_fixed, value

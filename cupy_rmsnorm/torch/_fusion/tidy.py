@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from ..._spec.options import Options, from_text
 from .._dispatch import operators
-from .._dispatch.internals import example_of, size_expression
+from .internals import example_of, size_expression
 from .memory import copies_by_layout, inputs_memory, memory_of, written_memory
 from .operations import NodeKind, argument, kind_of, name_of, written_by
 from .site import NormCall

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._dispatch.internals import (
+from .._dispatch.kernels import has_kernels
+from .internals import (
     describe_as,
     example_of,
     example_size,
@@ -16,8 +17,7 @@ from .._dispatch.internals import (
     set_example,
     stands_for_plain_tensor,
 )
-from .._dispatch.kernels import has_kernels
-from .._patch.report import Place
+from .log import Place
 
 _VALUE = "cupy_rmsnorm_value"
 

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import Argument
 
-from .._dispatch.internals import example_of
+from .internals import example_of
 from .operations import NodeKind, argument, kind_of, name_of
 from .values import is_tensor, value
 

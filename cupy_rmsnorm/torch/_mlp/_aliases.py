@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._dispatch import internals
+from . import _internals
 from ._kept import is_captured
 from ._quantize import E4M3, restored, stored
 
@@ -45,7 +45,7 @@ def follow(fp8: Tensor, scale: Tensor) -> None:
     _quantize_into(fp8, scale, alias)
     if is_captured(alias):
         _read_by_graphs.setdefault(fp8, []).append(alias)
-    if not internals.shares_its_memory(alias):
+    if not _internals.shares_its_memory(alias):
         del _aliases[fp8]
 
 

@@ -31,7 +31,7 @@ _OVERLAPS = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad")
 
 
 class Base(WithParameters):
-    """An option's default stands here, so that older pickles have it too."""
+    """Each block takes only some of these options. For the others it has the values that stand here."""
 
     activation: str | None = None
     activation_params: dict[str, float] | None = None

@@ -12,11 +12,12 @@ from ..._spec.options import Options
 from ..._spec.overlap import check_storage
 from .._dispatch.activation import Activation
 from .._dispatch.autograd import dense
-from .._dispatch.internals import is_plain, view_that_is_no_view
+from .._dispatch.internals import is_plain
 from .._dispatch.operators import compute_or_show
 from .._dispatch.request import Request
 from ._delivery import Delivery
 from ._gemm import Group
+from ._internals import view_that_is_no_view
 from ._parallel import Parallel, Shards
 from ._precision import BOTH, COLUMNS, ROWS, Precision
 from ._quantize import Fp8

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._spec.e8m0 import as_e8m0
-from .._dispatch.internals import scaled_mm, symmetric_operator, symmetric_scaling
+from ._internals import scaled_mm, symmetric_operator, symmetric_scaling
 from ._quantize import mx_restored, untiled
 
 if TYPE_CHECKING:

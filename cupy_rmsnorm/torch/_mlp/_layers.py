@@ -71,7 +71,6 @@ class LayerNormMLP(Base):
     """
 
     __module__ = "cupy_rmsnorm.torch"
-    _roles = _MLP_ROLES  # for older pickles
     fc1_weight: Any
     fc2_weight: Any
     fc2_bias: Any

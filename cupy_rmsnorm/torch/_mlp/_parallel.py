@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._spec.options import one_of
-from .._dispatch.internals import assert_on_device, symmetric_buffer, symmetric_operator
 from ._gemm import AnyGemm, Group
+from ._internals import assert_on_device, symmetric_buffer, symmetric_operator
 from ._quantize import E4M3, Forms, mx_restored, quantize, untiled
 
 # The older names warn from torch 2.13.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from .. import _stored
 from ._context import Storage, state
 from ._delayed import Amaxes
 from ._delivery import Deferred
@@ -30,7 +31,7 @@ class WithParameters(torch.nn.Module):
 
     _WEIGHTS = ("fc1_weight", "fc2_weight")
     _roles: Mapping[str, str]  # by name
-    _storage = Storage()
+    _storage: Storage
     _amaxes: Amaxes | None = None
     output_layer_init_method: Init | None = None
     rng_tracker_name: str | None = None
@@ -93,7 +94,7 @@ class WithParameters(torch.nn.Module):
         return {k: v for k, v in super().__getstate__().items() if k not in _TRANSIENTS}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(_with_one_store(state))
+        super().__setstate__(_stored.te_block(state, Storage, QuantizedWeight.from_parts))
         self._forget_transients()
         self._mark_parameters()
 
@@ -172,16 +173,3 @@ class WithParameters(torch.nn.Module):
                     state_dict[prefix + name] = with_own_shard(given, QuantizedWeight.of)
         self._fp8_weights.expire()
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def _with_one_store(state: dict[str, Any]) -> dict[str, Any]:
-    """Up to 0.3, `fp8_model_init` made plain FP8 parameters, each with its scale's bits in a buffer."""
-    parameters, storage = state["_parameters"], state.get("_storage", Storage())
-    was_frozen = state.pop("_stores_fp8", False)
-    for name in [name for name in parameters if was_frozen and f"_{name}_scale" in state["_buffers"]]:
-        old, scale = parameters[name], state["_buffers"].pop(f"_{name}_scale").view(torch.float32)
-        state["_non_persistent_buffers_set"].discard(f"_{name}_scale")
-        weight = QuantizedWeight.from_parts(old.detach(), scale, parameters["layer_norm_weight"].dtype)
-        parameters[name] = torch.nn.Parameter(weight, old.requires_grad)
-        vars(parameters[name]).update(vars(old))
-    return state | {"_storage": Storage(was_frozen or bool(storage.is_fp8), storage.preserves)}

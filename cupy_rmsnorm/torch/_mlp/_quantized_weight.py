@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._plan.sizes import ceil_div
-from .._dispatch import internals
-from . import _aliases
+from . import _aliases, _internals
 from ._quantize import E4M3, restored, stored
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ class QuantizedWeight(Tensor):
     are changed in place, so that a captured graph sees an update.
     """
 
-    __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
+    __torch_function__ = _internals.no_torch_function  # type: ignore[assignment]
     _fp8: Tensor  # as bytes, since `pickle` cannot load a tensor in FP8
     _scale: Tensor
 
@@ -48,7 +47,7 @@ class QuantizedWeight(Tensor):
     @classmethod
     def _showing(cls, values: Tensor, scale: Tensor, geometry: Tensor) -> "QuantizedWeight":
         with torch.inference_mode(values.is_inference()):  # a view must be of its base's kind
-            made = internals.new_wrapper(cls, geometry, values.device)
+            made = _internals.new_wrapper(cls, geometry, values.device)
         made._fp8, made._scale = values, scale
         return made
 
@@ -100,7 +99,7 @@ class QuantizedWeight(Tensor):
             return args[0]._viewed(func, args[1:], kwargs)
         if func is _aten.is_pinned.default:
             return args[0]._fp8.is_pinned()
-        if func in _KEPT_FOR_FSDP and internals.is_called_by_fsdp():
+        if func in _KEPT_FOR_FSDP and _internals.is_called_by_fsdp():
             return _KEPT_FOR_FSDP[func](*args, **kwargs)
         if func is _aten.empty_like.default:
             # `to_empty` quantises the result, and a stray huge value would set the scale for what is written beside it.
@@ -109,7 +108,7 @@ class QuantizedWeight(Tensor):
 
     @classmethod
     def _on_plain_tensors(cls, func: Any, args: Sequence[object], kwargs: dict[str, object]) -> Any:
-        written = [each for each in internals.written_arguments(func, args, kwargs) if isinstance(each, cls)]
+        written = [each for each in _internals.written_arguments(func, args, kwargs) if isinstance(each, cls)]
         if written and (func.namespace == "c10d" or torch.Tag.inplace_view in func.tags):
             raise NotImplementedError(
                 f"{func} cannot change a weight that is kept in FP8; give it a clone, and copy_ that"
@@ -127,12 +126,12 @@ class QuantizedWeight(Tensor):
         def plain(weight: QuantizedWeight) -> Tensor:
             return stand_ins[id(weight)] if id(weight) in stand_ins else weight.dequantize()
 
-        plain_args, plain_kwargs = internals.map_tensors(cls, plain, (args, kwargs))
+        plain_args, plain_kwargs = _internals.map_tensors(cls, plain, (args, kwargs))
         found = func(*plain_args, **plain_kwargs)
         for key, each in weights.items():
             _aliases.store(each._fp8, each._scale, wholes[key])
         originals = {id(stand_ins[id(each)]): each for each in written}
-        return internals.map_tensors(Tensor, lambda result: originals.get(id(result), result), found)
+        return _internals.map_tensors(Tensor, lambda result: originals.get(id(result), result), found)
 
     def _viewed(self, func: Any, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         def shown(geometry: Tensor) -> QuantizedWeight:
@@ -140,7 +139,7 @@ class QuantizedWeight(Tensor):
                 raise NotImplementedError(f"a weight that is kept in FP8 has no bits of {self.dtype} to view")
             return self._showing(self._fp8, self._scale, geometry)
 
-        return internals.map_tensors(Tensor, shown, func(self._geometry(), *args, **kwargs))
+        return _internals.map_tensors(Tensor, shown, func(self._geometry(), *args, **kwargs))
 
     def _geometry(self) -> Tensor:
         return self._part_of(torch.empty(self._fp8.shape, dtype=self.dtype, device="meta"))

@@ -1,7 +1,8 @@
-"""Putting a loaded model's norms on our kernels. Pickles name `_blank` and the report's classes by this path."""
+"""`patch`, `unpatch` and the report: putting a loaded model's norms and blocks on our kernels."""
 
-from .patched import _blank
-from .report import Entry, Ledger, PatchReport, Record
+from .._stored import old_names_of
+from .report import PatchReport
 from .swap import patch, unpatch
 
-__all__ = ["Entry", "Ledger", "PatchReport", "Record", "_blank", "patch", "unpatch"]
+__all__ = ["PatchReport", "patch", "unpatch"]
+__getattr__ = old_names_of(__name__)

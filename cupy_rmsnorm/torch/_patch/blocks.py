@@ -16,12 +16,13 @@ from torch.nn import Module
 
 from .._capture.block import Block
 from .._capture.finding import blocks_of, children_with_norms, is_wrapper
-from .._capture.graphs import Build
+from .._capture.graphs import AlikeBlocks
+from .._capture.internals import REPLICATE
+from .._capture.marks import is_block_forward
 from .._decode import loops
-from .._dispatch.internals import REPLICATE
 from .._fusion import inductor
-from .classes import BLOCK, FUSION, ModuleClass, ask_for_fusion, forward_like, is_block_forward, keepers_of_forward
-from .report import Ledger
+from .._fusion.log import FusionLog
+from .classes import BLOCK, FUSION, ModuleClass, ask_for_fusion, forward_like, keepers_of_forward
 from .weak_module import WeakModule, module_of
 
 _numbers = itertools.count()
@@ -32,11 +33,11 @@ class Fusion:
 
     def __init__(self, is_always: bool = False, replays: bool = False) -> None:
         self.is_always, self.replays = is_always, replays
-        self.ledger, self.key = Ledger(), str(next(_numbers))
-        self.builds: dict[object, Build] = {}
-        inductor.ledgers[self.key] = self.ledger
+        self.log, self.key = FusionLog(), str(next(_numbers))
+        self.alike_blocks: dict[object, AlikeBlocks] = {}
+        inductor.logs[self.key] = self.log
         if replays:
-            self.ledger.steps = collections.Counter()
+            self.log.steps = collections.Counter()
             loops.wrap_loops(_step_counts_of)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -59,7 +60,7 @@ class Fusion:
         if isinstance(module, torch.jit.ScriptModule) or BLOCK in vars(module):
             return
         if "forward" in vars(module) and next(keepers_of_forward(module, type(module).forward), None) is None:
-            self.ledger.add_refusal(type(module).__name__, "its forward has been replaced")
+            self.log.add_refusal(type(module).__name__, "its forward has been replaced")
         elif is_wrapper(module) or any(each in excluded for each in module.modules()):
             for path, child in children_with_norms(module, name):
                 self._take(child, path, excluded, is_part)
@@ -69,9 +70,9 @@ class Fusion:
 
 
 def _step_counts_of(model: Module) -> loops.StepCounts | None:
-    """None unless the model was patched with cuda_graphs=True. In a pickle of 0.3, only its blocks and norms say so."""
+    """None unless the model was patched with cuda_graphs=True. Any of its modules may be the one that says so."""
     fusion = next((vars(each)[FUSION] for each in model.modules() if FUSION in vars(each)), None)
-    return None if fusion is None else fusion.ledger.steps
+    return None if fusion is None else fusion.log.steps
 
 
 # The forward is an attribute of the instance, because other libraries look a block up by its exact class.

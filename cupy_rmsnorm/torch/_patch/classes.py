@@ -8,34 +8,17 @@ from typing import Any
 
 import torch
 
+from .._capture.marks import BLOCKS_FORWARD, is_block_forward, is_capturing
 from .._dispatch.exporting import may_be_exporting
-from .._dispatch.internals import constant_under_dynamo
 from .weak_module import module_of
 
 FUSION = "_cupy_rmsnorm_fusion"  # the attribute with what the modules of one patch(fuse=True) share
 BLOCK = "_cupy_rmsnorm_block"
 _MODULE_ATTRIBUTES = vars(torch.nn.Module()).keys()
-_BLOCKS_FORWARD = "_block_forward"  # how the name of its code ends
 _MOST_WRAPPERS = 5
-_captures: list[None] = []  # Dynamo's lock lets only one thread trace
 
 ModuleClass = type[torch.nn.Module]
 Replace = Callable[[types.MethodType], None]
-
-
-@contextlib.contextmanager
-def capturing() -> Iterator[None]:
-    _captures.append(None)
-    try:
-        yield
-    finally:
-        _captures.pop()
-
-
-@constant_under_dynamo
-def is_capturing() -> bool:
-    """Whether the trace that is under way is ours, and not that of the user's torch.compile."""
-    return bool(_captures)
 
 
 def ask_for_fusion(module: torch.nn.Module) -> None:
@@ -51,15 +34,10 @@ def forward_like(original: ModuleClass, call: Callable[..., Any], is_blocks: boo
         return call(self, original, args, kwargs)
 
     # Dynamo keeps its graphs, and its limit on them, with a function's code, so each class gets its own.
-    code = forward.__code__.replace(co_name=original.__name__ + (_BLOCKS_FORWARD if is_blocks else "_forward"))
+    code = forward.__code__.replace(co_name=original.__name__ + (BLOCKS_FORWARD if is_blocks else "_forward"))
     # To TorchScript, which compiles the source that `wraps` points to, it must have that source's globals too.
     names = getattr(original.forward, "__globals__", {})
     return functools.wraps(original.forward)(types.FunctionType(code, names, closure=forward.__closure__))
-
-
-def is_block_forward(value: object) -> bool:
-    function = value.__func__ if isinstance(value, types.MethodType) else None
-    return isinstance(function, types.FunctionType) and function.__code__.co_name.endswith(_BLOCKS_FORWARD)
 
 
 def become(module: torch.nn.Module, new_class: ModuleClass) -> None:

@@ -10,41 +10,50 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_variadic
 
+from .. import _stored
 from .._capture import sizes
+from .._capture.marks import STATE, PatchedNorm, is_capturing
 from .._dispatch import prepared
 from .._dispatch.exporting import is_exporting
 from .._dispatch.internals import constant_under_dynamo, guards_suffice, own_parameters, transforms_are_active
 from .._dispatch.kernels import has_kernels
-from .._dispatch.overwriting import OverwriteWatch
-from .._recognise.arithmetic import Settings
-from .._recognise.verdict import Verdict, judge, refusal
-from .classes import FUSION, ModuleClass, ask_for_fusion, become, forward_like, is_capturing
+from .._dispatch.overwriting import OverwriteDetector
+from .._recognise.arithmetic import PatchOptions
+from .._recognise.recognition import Recognition, recognise, unrecognised
+from .classes import FUSION, ModuleClass, ask_for_fusion, become, forward_like
 
-# The first is pickled: Settings as a dict. Version 0.1 kept all that it had found there; the rest is ignored.
-OPTIONS, STATE, _PROBES = "_cupy_rmsnorm", "_cupy_rmsnorm_state", "_cupy_rmsnorm_probes"
+OPTIONS = (
+    "_cupy_rmsnorm"  # the attribute with PatchOptions as a dict. Of our attributes, only it and FUSION are pickled
+)
+_PROBES = "_cupy_rmsnorm_probes"
 _OWN_ATTRIBUTES = (OPTIONS, STATE, _PROBES, FUSION)
 _LAYER_NORM_FORWARD, _LAYER_NORM = torch.nn.LayerNorm.forward, F.layer_norm
 _MOST_PROBES = 16
 
 
 class _NormState(NamedTuple):
-    verdict: Verdict
-    settings: Settings
+    recognition: Recognition
+    settings: PatchOptions
     least_bytes: tuple[int, int]  # without a gradient and with one. Its own forward is faster on a smaller input
-    identity: str  # the same for norms with one verdict and the same settings
-    overwrites: OverwriteWatch
+    identity: str  # the same for norms with one recognition and the same settings
+    overwrites: OverwriteDetector
 
 
-class Patched(torch.nn.Module):
+class Patched(PatchedNorm):
     """Goes in front of a norm's own class, in a subclass of the same name: initialisers match on that."""
 
     _unpatched_class: ModuleClass
     _cupy_rmsnorm_state: _NormState | None = None
 
     def extra_repr(self) -> str:
-        is_served = self._cupy_rmsnorm_state is not None and self._cupy_rmsnorm_state.verdict.arithmetic is not None
+        is_served = self._cupy_rmsnorm_state is not None and self._cupy_rmsnorm_state.recognition.arithmetic is not None
         own = super().extra_repr()
         return ", ".join(filter(None, [own, "patched by cupy_rmsnorm"])) if is_served else own
+
+    def _recognise_again_if_changed(self) -> None:
+        state, original = self._cupy_rmsnorm_state, self._unpatched_class
+        if state is not None and _tensors(self, original, state.recognition) is None:
+            _recognised_again(self, original, state)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         state = {name: value for name, value in self.__getstate__().items() if name not in (STATE, _PROBES)}
@@ -53,15 +62,15 @@ class Patched(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if OPTIONS in state:
-            settings = Settings(**{name: value for name, value in state[OPTIONS].items() if name in Settings._fields})
-            adopt(self, judge(self, self._unpatched_class, at_rest=True)[0], settings)
+            settings = PatchOptions(**_stored.patch_options(state[OPTIONS], PatchOptions._fields))
+            adopt(self, recognise(self, self._unpatched_class, at_rest=True)[0], settings)
 
 
-def adopt(module: torch.nn.Module, verdict: Verdict, settings: Settings) -> _NormState:
-    verdict = verdict.under(settings)
-    native = verdict.arithmetic.native if verdict.arithmetic and settings.skips_small else None
-    least_bytes, identity = sizes.least_bytes_of_a_norm(native), f"{verdict.number} {settings}"
-    state = _NormState(verdict, settings, least_bytes, identity, OverwriteWatch())
+def adopt(module: torch.nn.Module, recognition: Recognition, settings: PatchOptions) -> _NormState:
+    recognition = recognition.under(settings)
+    native = recognition.arithmetic.native if recognition.arithmetic and settings.skips_small else None
+    least_bytes, identity = sizes.least_bytes_of_a_norm(native), f"{recognition.number} {settings}"
+    state = _NormState(recognition, settings, least_bytes, identity, OverwriteDetector())
     vars(module).update({OPTIONS: settings._asdict(), STATE: state})
     return state
 
@@ -92,34 +101,24 @@ def _blank(original: ModuleClass) -> object:
     return object.__new__(patched_class(original))  # type: ignore[arg-type]
 
 
-_blank.__module__ = __package__
-
-
-def refresh(module: Patched) -> None:
-    """Probe it again if what it reads has changed, which a captured forward cannot do."""
-    state, original = getattr(module, STATE), module._unpatched_class
-    if state is not None and _tensors(module, original, state.verdict) is None:
-        _judged_again(module, original, state)
-
-
 def _call(module: Patched, original: ModuleClass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Hooks may keep this forward after `unpatch`, and then the module has no state.
     state = getattr(module, STATE, None)
     if state is None:
         return original.forward(module, *args, **kwargs)
     if len(args) == 1 and not kwargs and guards_suffice() and type(x := args[0]) is Tensor and not x.is_nested:
-        verdict, is_recorded = state.verdict, is_grad_enabled()
-        if x.nbytes < state.least_bytes[is_recorded]:
+        recognition, has_grad_mode = state.recognition, is_grad_enabled()
+        if x.nbytes < state.least_bytes[has_grad_mode]:
             return _by_torch(module, original, x)
-        is_plain = not is_recorded or state.settings.memory_efficient or state.overwrites.is_idle()
+        is_plain = not has_grad_mode or state.settings.memory_efficient or state.overwrites.is_idle()
         if (
             is_plain
-            and verdict.arithmetic
-            and verdict.forward is original.forward
-            and verdict.watch.settings_hold(module)
+            and recognition.arithmetic
+            and recognition.forward is original.forward
+            and recognition.reads.settings_hold(module)
         ):
-            weight = own_parameters(module).get(verdict.arithmetic.weight)
-            if known := prepared.find((state.identity, is_recorded, torch.is_autocast_enabled()), (x, weight)):
+            weight = own_parameters(module).get(recognition.arithmetic.weight)
+            if known := prepared.find((state.identity, has_grad_mode, torch.is_autocast_enabled()), (x, weight)):
                 return known.run(x, weight)[0]
     y = _on_kernels(module, original, state, args, kwargs)
     return original.forward(module, *args, **kwargs) if y is None else y
@@ -151,13 +150,13 @@ def _on_kernels(
         return None
     if state.settings.skips_small and _own_forward_is_faster(state, given[0]):
         return None
-    if (tensors := _tensors(module, original, state.verdict)) is None:
+    if (tensors := _tensors(module, original, state.recognition)) is None:
         if is_dynamo_compiling():
             return None
-        state = _judged_again(module, original, state)
-        tensors = _tensors(module, original, state.verdict)
-    arithmetic, by_keyword = state.verdict.arithmetic, state.verdict.arguments[len(args) :]
-    if arithmetic is None or tensors is None or len(args) > len(state.verdict.arguments):
+        state = _recognised_again(module, original, state)
+        tensors = _tensors(module, original, state.recognition)
+    arithmetic, by_keyword = state.recognition.arithmetic, state.recognition.arguments[len(args) :]
+    if arithmetic is None or tensors is None or len(args) > len(state.recognition.arguments):
         return None
     in_order = [*args, *[kwargs.get(name) for name in by_keyword]]
     x, gate = in_order[0], in_order[1] if len(in_order) > 1 else None
@@ -177,8 +176,8 @@ def _on_kernels(
     else:
         y = arithmetic.apply(norm, x, gate, weight, bias)
     if guards_suffice() and arithmetic.is_usual and own_parameters(module).get(arithmetic.weight) is weight:
-        is_recorded = is_grad_enabled()
-        prepared.share((norm, is_recorded), (state.identity, is_recorded, torch.is_autocast_enabled()), (x, weight))
+        has_grad_mode = is_grad_enabled()
+        prepared.share((norm, has_grad_mode), (state.identity, has_grad_mode, torch.is_autocast_enabled()), (x, weight))
     return y
 
 
@@ -205,14 +204,14 @@ def _is_served(x: object) -> bool:
     return x.layout == torch.jagged or (x.layout == torch.strided and not x.is_nested)
 
 
-def _tensors(module: Patched, original: ModuleClass, verdict: Verdict) -> dict[str | None, Tensor] | None:
-    """Those that the forward reads, or None if anything that the verdict rests on has changed."""
-    watch = verdict.watch
-    holds = watch.settings_hold_traced(module) if is_dynamo_compiling() else watch.settings_hold(module)
-    if not holds or verdict.forward is not original.forward:
+def _tensors(module: Patched, original: ModuleClass, recognition: Recognition) -> dict[str | None, Tensor] | None:
+    """Those that the forward reads, or None if anything that the recognition rests on has changed."""
+    reads = recognition.reads
+    holds = reads.settings_hold_traced(module) if is_dynamo_compiling() else reads.settings_hold(module)
+    if not holds or recognition.forward is not original.forward:
         return None
     tensors: dict[str | None, Tensor] = {}
-    for name, shape in watch.tensors:
+    for name, shape in reads.tensors:
         tensor = getattr(module, name, None)
         if not isinstance(tensor, Tensor) or tuple(tensor.shape) != shape:
             return None
@@ -220,12 +219,14 @@ def _tensors(module: Patched, original: ModuleClass, verdict: Verdict) -> dict[s
     return tensors
 
 
-def _judged_again(module: Patched, original: ModuleClass, state: _NormState) -> _NormState:
-    verdict, took_a_probe = judge(module, original, at_rest=False)
+def _recognised_again(module: Patched, original: ModuleClass, state: _NormState) -> _NormState:
+    recognition, took_a_probe = recognise(module, original, at_rest=False)
     vars(module)[_PROBES] = probes = vars(module).get(_PROBES, 0) + took_a_probe
     if probes > _MOST_PROBES:
-        verdict = refusal(original, "what its forward reads keeps changing")
-    verdict = verdict.under(state.settings)
-    if verdict.arithmetic is None and state.verdict.arithmetic is not None:
-        logging.getLogger("cupy_rmsnorm").warning("%s now runs its own forward: %s", original.__name__, verdict.reason)
-    return adopt(module, verdict, state.settings)
+        recognition = unrecognised(original, "what its forward reads keeps changing")
+    recognition = recognition.under(state.settings)
+    if recognition.arithmetic is None and state.recognition.arithmetic is not None:
+        logging.getLogger("cupy_rmsnorm").warning(
+            "%s now runs its own forward: %s", original.__name__, recognition.reason
+        )
+    return adopt(module, recognition, state.settings)

@@ -9,11 +9,12 @@ import torch
 
 from ..._spec.options import one_of
 from .._decode.loops import can_generate
-from .._recognise.arithmetic import Settings
-from .._recognise.verdict import Verdict, judge, refusal
+from .._fusion.log import Entry
+from .._recognise.arithmetic import PatchOptions
+from .._recognise.recognition import Recognition, recognise, unrecognised
 from .classes import FUSION, ModuleClass, become, keepers_of_forward
 from .patched import Patched, adopt, patched_class, restore
-from .report import Entry, PatchReport
+from .report import PatchReport
 
 _NAMED_LIKE_A_NORM = re.compile(r"(?i)rms|norm(?!al)")
 
@@ -41,7 +42,7 @@ def patch(
     fuse = one_of("fuse", fuse, (False, True, "always")) or cuda_graphs
     if fuse and torch.__version__ < "2.7":
         raise RuntimeError(f"fuse and cuda_graphs need torch 2.7; this is {torch.__version__}")
-    settings = Settings(bool(memory_efficient), layer_norms or bool(fuse), exact, skips_small=fuse is True)
+    settings = PatchOptions(bool(memory_efficient), layer_norms or bool(fuse), exact, skips_small=fuse is True)
     roots = _roots(model)
     excluded = _excluded(roots, [exclude] if isinstance(exclude, str) else list(exclude))
     unpatch(model)
@@ -57,24 +58,24 @@ def patch(
     for _, module in _named_modules(roots):
         if (isinstance(module, Patched) or (cuda_graphs and can_generate(module))) and module not in excluded:
             vars(module)[FUSION] = fusion
-    return PatchReport(patched, left, fusion.ledger)
+    return PatchReport(patched, left, fusion.log)
 
 
 def _patch_norms(
-    roots: Mapping[str, torch.nn.Module], settings: Settings, excluded: set[torch.nn.Module]
+    roots: Mapping[str, torch.nn.Module], settings: PatchOptions, excluded: set[torch.nn.Module]
 ) -> tuple[tuple[Entry, ...], tuple[Entry, ...]]:
     """The entries of those that were patched, and of those that were left."""
     patched, left = [], {}
     for name, module in _named_modules(roots):
         original = module._unpatched_class if isinstance(module, Patched) else type(module)
-        verdict = refusal(original, "it is excluded") if module in excluded else _verdict(module, original)
-        if (verdict := verdict.under(settings)).arithmetic:
-            adopt(module, verdict, settings)
+        recognition = unrecognised(original, "it is excluded") if module in excluded else _recognition(module, original)
+        if (recognition := recognition.under(settings)).arithmetic:
+            adopt(module, recognition, settings)
             if not isinstance(module, Patched):
                 become(module, patched_class(original))  # type: ignore[arg-type]
-            patched.append(Entry(name, original.__name__, verdict.arithmetic.summary(settings.memory_efficient)))
-        elif verdict.is_near or any(_NAMED_LIKE_A_NORM.search(each.__name__) for each in original.__mro__):
-            left[module] = Entry(name, original.__name__, verdict.reason)
+            patched.append(Entry(name, original.__name__, recognition.arithmetic.summary(settings.memory_efficient)))
+        elif recognition.is_near or any(_NAMED_LIKE_A_NORM.search(each.__name__) for each in original.__mro__):
+            left[module] = Entry(name, original.__name__, recognition.reason)
     # A wrapper such as AdaLN is named like a norm too, but the norm inside it has been taken.
     not_wrappers = [
         entry for module, entry in left.items() if not any(isinstance(m, Patched) for m in module.children())
@@ -116,13 +117,13 @@ def _excluded(roots: Mapping[str, torch.nn.Module], patterns: list[str]) -> set[
     return excluded
 
 
-def _verdict(module: torch.nn.Module, original: ModuleClass) -> Verdict:
+def _recognition(module: torch.nn.Module, original: ModuleClass) -> Recognition:
     if isinstance(module, torch.jit.ScriptModule):
-        return refusal(torch.nn.Module, "it has been compiled to TorchScript")
+        return unrecognised(torch.nn.Module, "it has been compiled to TorchScript")
     if getattr(module, "runs_on_cupy_rmsnorm", False):
-        return refusal(original, "it already runs on these kernels")
+        return unrecognised(original, "it already runs on these kernels")
     if next(module.children(), None) is not None:
-        return refusal(original, "it has submodules")
+        return unrecognised(original, "it has submodules")
     if "forward" in vars(module) and next(keepers_of_forward(module, type(module).forward), None) is None:
-        return refusal(original, "its forward has been replaced")
-    return judge(module, original, at_rest=True)[0]
+        return unrecognised(original, "its forward has been replaced")
+    return recognise(module, original, at_rest=True)[0]

@@ -14,7 +14,7 @@ from .._dispatch.route import normalize
 Dtypes = tuple[torch.dtype, torch.dtype | None, torch.dtype | None]
 
 
-class Settings(NamedTuple):
+class PatchOptions(NamedTuple):
     """Those of patch's options that a norm keeps. They are pickled by name."""
 
     memory_efficient: bool = False
@@ -52,7 +52,7 @@ class Arithmetic:
     # If CUDA's autocast changes the forward, the dtypes for which it then computes and returns float32.
     widened_dtypes: tuple[Dtypes, ...] | None = None
 
-    def under(self, settings: Settings) -> "Arithmetic | str":
+    def under(self, settings: PatchOptions) -> "Arithmetic | str":
         """As much of it as the settings allow, or which setting it lacks."""
         is_loose = settings.exact and not self.is_exact
         # Vision models leave a norm's precision to autocast, under which it is float32's.

@@ -20,9 +20,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._dispatch.garbage import no_collection
-from .._dispatch.internals import DYNAMOS_CALLBACK, PLUMBING_HOMES, autocast_widens_rms_norm
-from .._patch.classes import ModuleClass
 from . import autocast
+from .internals import DYNAMOS_CALLBACK, PLUMBING_HOMES, autocast_widens_rms_norm
 from .lengths import Length
 from .reads import CONTAINERS, Reads, is_library, is_plain_value
 
@@ -58,7 +57,7 @@ class Observer(TorchFunctionMode):
     """It gathers, over all its runs, `reads`, whether the shape was read, and the least size for each rank and axis."""
 
     def __init__(
-        self, module: torch.nn.Module, original: ModuleClass, shape_of: Callable[[Tensor], tuple[int, ...]]
+        self, module: torch.nn.Module, original: type[torch.nn.Module], shape_of: Callable[[Tensor], tuple[int, ...]]
     ) -> None:
         super().__init__()
         self.module, self.original, self.shape_of = module, original, shape_of

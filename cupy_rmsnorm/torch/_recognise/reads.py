@@ -83,7 +83,7 @@ class Reads:
             value, path = getattr(value, attribute), (*path, attribute)
 
 
-class Watch:
+class ReadsCheck:
     """The test that a module would read the same things again."""
 
     def __init__(self, reads: Reads) -> None:

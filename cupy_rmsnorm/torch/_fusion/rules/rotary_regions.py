@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from ..._dispatch.internals import example_of
+from ..internals import example_of
 from ..operations import NodeKind, argument, kind_of, name_of
 from ..values import is_tensor, value
 from ..walking import has_shape_of, is_cast, joined_axis, operand_pairs, sole_user, source_of, trail

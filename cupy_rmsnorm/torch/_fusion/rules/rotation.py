@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node, Proxy
 
 from ...._spec.options import Options
-from ..._patch.report import Place
+from ..log import Place
 from ..operations import NodeKind, kind_of
 from ..rewrite import Refused, Rewrite
 from ..site import NormCall, Site, proxy, replayed, site_giving, site_normalising

@@ -9,54 +9,53 @@ import time
 import torch
 from torch import Tensor
 
-from .._dispatch.internals import is_flattened
-from .._patch.classes import ModuleClass
 from .agreement import isolated
-from .arithmetic import Arithmetic, Settings
+from .arithmetic import Arithmetic, PatchOptions
+from .internals import is_flattened
 from .observe import Observer, Unrecognised
 from .probe import Prober
-from .reads import Reads, Watch
+from .reads import Reads, ReadsCheck
 
 _log = logging.getLogger("cupy_rmsnorm")
 # Stands for a width that sharding hides, until the first call shows the true one. Usual group sizes divide it.
 _LIKELY_WIDTH = (7680,)
 _numbers = itertools.count()
-_known: dict[object, collections.deque["Verdict"]] = collections.defaultdict(lambda: collections.deque(maxlen=64))
+_known: dict[object, collections.deque["Recognition"]] = collections.defaultdict(lambda: collections.deque(maxlen=64))
 
 
-class Verdict:
+class Recognition:
     def __init__(
         self,
-        original: ModuleClass,
-        watch: Watch,
+        original: type[torch.nn.Module],
+        reads: ReadsCheck,
         arithmetic: Arithmetic | None,
         reason: str = "",
         is_near: bool = False,
     ) -> None:
         """Without an arithmetic, `reason` says why, and `is_near` whether it is a norm all the same."""
         self.number = next(_numbers)
-        self.forward, self.watch, self.arithmetic = original.forward, watch, arithmetic
+        self.forward, self.reads, self.arithmetic = original.forward, reads, arithmetic
         self.reason, self.is_near = reason, is_near
         self.arguments = tuple(inspect.signature(self.forward).parameters)[1:] if arithmetic else ()
         self._original = original
-        self._narrowed: dict[Settings, Verdict] = {}
+        self._narrowed: dict[PatchOptions, Recognition] = {}
 
-    def under(self, settings: Settings) -> "Verdict":
+    def under(self, settings: PatchOptions) -> "Recognition":
         """Modules that are alike get one object, so that they share prepared calls and compiled code."""
         if self.arithmetic is None or (allowed := self.arithmetic.under(settings)) is self.arithmetic:
             return self
         arithmetic, reason = (None, allowed) if isinstance(allowed, str) else (allowed, "")
         return self._narrowed.setdefault(
-            settings, Verdict(self._original, self.watch, arithmetic, reason, is_near=True)
+            settings, Recognition(self._original, self.reads, arithmetic, reason, is_near=True)
         )
 
 
-def refusal(original: ModuleClass, reason: str) -> Verdict:
-    return Verdict(original, Watch(Reads()), None, reason)
+def unrecognised(original: type[torch.nn.Module], reason: str) -> Recognition:
+    return Recognition(original, ReadsCheck(Reads()), None, reason)
 
 
-def judge(module: torch.nn.Module, original: ModuleClass, at_rest: bool) -> tuple[Verdict, bool]:
-    """The verdict on `original`'s forward with this module's attributes, and whether that took a probe.
+def recognise(module: torch.nn.Module, original: type[torch.nn.Module], at_rest: bool) -> tuple[Recognition, bool]:
+    """The recognition on `original`'s forward with this module's attributes, and whether that took a probe.
 
     `at_rest`, outside a call, the module's tensors may be shards.
     """
@@ -72,26 +71,28 @@ def judge(module: torch.nn.Module, original: ModuleClass, at_rest: bool) -> tupl
     own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *vars(module).items()]
     shapes = {name: shape_of(value) for name, value in own if isinstance(value, Tensor)}
     known = _known[original.forward, original, declared, tuple(shapes.items())]
-    for verdict in list(known):
-        tensors = [(getattr(module, name, None), shape) for name, shape in verdict.watch.tensors]
-        if verdict.watch.settings_hold(module) and all(isinstance(t, Tensor) and shape_of(t) == s for t, s in tensors):
-            return verdict, False
+    for recognition in list(known):
+        tensors = [(getattr(module, name, None), shape) for name, shape in recognition.reads.tensors]
+        if recognition.reads.settings_hold(module) and all(
+            isinstance(t, Tensor) and shape_of(t) == s for t, s in tensors
+        ):
+            return recognition, False
 
     start = time.perf_counter()
     observer = Observer(module, original, shape_of)
-    verdict = isolated(_probe, observer, shapes, declared)
+    recognition = isolated(_probe, observer, shapes, declared)
     vars(observer).clear()  # it lies in a cycle, which would keep the module after the model is dropped
-    known.appendleft(verdict)
-    _log.debug("probed %s in %.0f ms: %s", original.__name__, 1000 * (time.perf_counter() - start), verdict.reason)
-    return verdict, True
+    known.appendleft(recognition)
+    _log.debug("probed %s in %.0f ms: %s", original.__name__, 1000 * (time.perf_counter() - start), recognition.reason)
+    return recognition, True
 
 
-def _probe(observer: Observer, shapes: dict[str, tuple[int, ...]], declared: tuple[int, ...] | None) -> Verdict:
+def _probe(observer: Observer, shapes: dict[str, tuple[int, ...]], declared: tuple[int, ...] | None) -> Recognition:
     prober, reads = Prober(observer, shapes, declared), observer.reads
     try:
         arithmetic = prober.arithmetic()
     except Unrecognised as reason:
-        return Verdict(observer.original, Watch(reads), None, str(reason), prober.is_norm)
-    if not (watch := Watch(reads)).settings_hold(observer.module):
-        return refusal(observer.original, "its forward changes a variable outside it")
-    return Verdict(observer.original, watch, arithmetic)
+        return Recognition(observer.original, ReadsCheck(reads), None, str(reason), prober.is_norm)
+    if not (check := ReadsCheck(reads)).settings_hold(observer.module):
+        return unrecognised(observer.original, "its forward changes a variable outside it")
+    return Recognition(observer.original, check, arithmetic)
