@@ -100,10 +100,10 @@ class _ArrayCall:
     ) -> dict[str, object]:
         call, device, found = self._call, self._device, {}
         sized = call.known.get(geometry) or call.size(geometry)
-        for number, name in enumerate(call.fresh, 1):
-            found[name], address = self._home.allocate(*sized[number])
+        for number, layout in enumerate(sized.results):
+            found[call.fresh[number]], address = self._home.allocate(layout.shape, layout.strides, layout.dtype)
             addresses.append(address)
-        launch = call.for_addresses(sized[0], geometry, addresses)
+        launch = call.for_addresses(sized.launcher, geometry, addresses)
 
         # Another library's stream may have work before ours on these arrays, and after.
         others = {kind.stream(device) for kind in self._guests} - {stream} if self._guests else ()

@@ -25,8 +25,19 @@ from .plans import Launcher, Plans, Workspace
 MOST_GEOMETRIES, _MOST_FAMILIES = 256, 32  # that a call remembers
 
 Geometry = tuple[Sequence[int], ...]  # each given operand's shape, then its strides
-# What one geometry takes: its launcher for aligned addresses, then each fresh result's shape, strides and dtype.
-Sized = tuple[Any, ...]
+
+
+class ResultLayout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any  # in the front end's own form
+
+
+class SizedCall(NamedTuple):
+    """What a call needs for one geometry."""
+
+    launcher: Launcher  # for aligned addresses
+    results: tuple[ResultLayout, ...]  # of those that the front end allocates
 
 
 class Given(NamedTuple):
@@ -70,10 +81,10 @@ class PreparedCall:
         self.signature, self.fresh, self.dtype_of, self.workspace = signature, fresh, dtype_of, workspace
         self.device = devices.device(index)
         self.writes_given = any(given.name in signature.results for given in signature.given)
-        self.known: dict[Hashable, Sized] = {}  # by geometry
+        self.known: dict[Hashable, SizedCall] = {}  # by geometry
         self._families: list[_LoadedFamily] = []
 
-    def size(self, geometry: Geometry, misaligned: frozenset[str] = frozenset()) -> Sized:
+    def size(self, geometry: Geometry, misaligned: frozenset[str] = frozenset()) -> SizedCall:
         """For a geometry that is not in `known`. Raises if the call is not valid."""
         integers = [*chain.from_iterable(geometry)]
         for family in self._families:
@@ -88,14 +99,13 @@ class PreparedCall:
 
         launcher = family.plans.launcher(integers, values[0], misaligned)
         if self.writes_given:
-            _, _, results, labels = signature = self.signature
-            launcher = partial(_checked, OverlapCheck([*signature.specs(geometry).items()], results, labels), launcher)
-        sized: list[Any] = [launcher]
-        for shape, strides, dtype in family.fresh:
-            sized.append((values[shape], values[strides], dtype))
+            signature = self.signature
+            check = OverlapCheck([*signature.specs(geometry).items()], signature.results, signature.labels)
+            launcher = partial(_checked, check, launcher)
+        results = tuple([ResultLayout(values[shape], values[strides], dtype) for shape, strides, dtype in family.fresh])
         if len(self.known) >= MOST_GEOMETRIES:
             self.known.clear()
-        self.known[(geometry, misaligned) if misaligned else geometry] = found = tuple(sized)
+        self.known[(geometry, misaligned) if misaligned else geometry] = found = SizedCall(launcher, results)
         return found
 
     def for_addresses(self, aligned: Launcher, geometry: Geometry, addresses: Sequence[int]) -> Launcher:
@@ -108,11 +118,14 @@ class PreparedCall:
                 raise ValueError(f"{label} starts at an address that is not a multiple of its item size")
         every_name = [*(given.name for given in self.signature.given), *self.fresh]
         misaligned = frozenset(name for name, at in zip(every_name, addresses, strict=True) if at % ALIGNMENT)
-        return (self.known.get((geometry, misaligned)) or self.size(geometry, misaligned))[0]  # type: ignore[no-any-return]
+        return (self.known.get((geometry, misaligned)) or self.size(geometry, misaligned)).launcher
 
 
 class _LoadedFamily:
-    """`evaluate` gives the row count, and the values that the slices `left`, `right` and those in `fresh` pick."""
+    """`evaluate` returns the row count, the two sides of each size check, and the layout of each result.
+
+    They come in one flat tuple. `left`, `right` and the entries of `fresh` are slices of it.
+    """
 
     def __init__(self, family: Family, call: PreparedCall) -> None:
         values: list[Integer] = [fold(family.problem).rows, 0]

@@ -10,17 +10,7 @@ from .._spec.e8m0 import as_bytes, as_e8m0
 from .._spec.options import Activation, Fp8Format, PostActivation, Rounding, ScaleFormat
 from .._spec.results import Quantized
 from ._dispatch import operators, scripting
-from ._dispatch.norm import (
-    CENTERED,
-    RMS,
-    added_norm,
-    fp8_norm,
-    gated_norm,
-    grouped_norm,
-    modulating_norm,
-    plain_norm,
-    rotary_norm,
-)
+from ._dispatch.norm import CENTERED, RMS, added_norm, norm_settings, plain_norm
 from ._dispatch.route import normalize
 
 Shape = int | Sequence[int]
@@ -77,7 +67,9 @@ def group_norm(
         raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
     if isinstance(input, Tensor) and (input.is_nested or input.ndim < 2):
         raise ValueError("input is nested, or has fewer than two axes; it must have samples, channels and any others")
-    norm = grouped_norm(input.shape[1], num_groups, eps, CENTERED, 1, post_activation, None, None)
+    norm = norm_settings(
+        input.shape[1], axis=1, groups=num_groups, eps=eps, centered=True, post_activation=post_activation
+    )
     return normalize(norm, input, weight, bias)[0]
 
 
@@ -125,9 +117,10 @@ def rotary_rms_norm(
     """`cupy_rmsnorm.rotary_rms_norm` on tensors. It refuses `memory_efficient`, and a table that needs a gradient."""
     _require("cos", cos)
     _require("sin", sin)
-    norm = rotary_norm(
-        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, axis, stepwise, interleaved,
-        rotary_dim, rotate_first,
+    norm = norm_settings(
+        normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        memory_efficient=memory_efficient, axis=axis, stepwise=stepwise, interleaved=interleaved, rotary_dim=rotary_dim,
+        rotate_first=rotate_first,
     )
     return normalize(norm, input, weight, bias, cos=cos, sin=sin, y=out)[0]
 
@@ -139,10 +132,9 @@ def modulated_norm(
     memory_efficient: bool = False, axis: int | None = None, out: Tensor | None = None,
 ) -> Tensor:
     """`cupy_rmsnorm.modulated_norm` on tensors. With a scale or a shift it refuses `memory_efficient`."""
-    residual_dtype = None
-    norm = modulating_norm(
-        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, centered, axis, stepwise,
-        residual_dtype,
+    norm = norm_settings(
+        normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        memory_efficient=memory_efficient, centered=centered, axis=axis, stepwise=stepwise,
     )
     return normalize(norm, input, weight, bias, gain=scale, shift=shift, y=out)[0]
 
@@ -157,9 +149,10 @@ def add_modulated_norm(
 ) -> tuple[Tensor, Tensor]:
     """(y, total), where total = residual + x_scale · input and y = modulated_norm(total), in one pass."""
     _require("residual", residual)
-    norm = modulating_norm(
-        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, centered, axis, stepwise,
-        residual_dtype,
+    norm = norm_settings(
+        normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        memory_efficient=memory_efficient, centered=centered, axis=axis, stepwise=stepwise,
+        residual_dtype=residual_dtype,
     )
     y, total = normalize(
         norm, input, weight, bias, residual=residual, gain=scale, shift=shift, x_scale=x_scale, y=out,
@@ -176,8 +169,9 @@ def gated_rms_norm(
 ) -> Tensor:
     """rms_norm(input) · act(gate), or with `gate_first` rms_norm(input · act(gate)). It refuses `memory_efficient`."""
     _require("gate", gate)
-    norm = gated_norm(
-        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, activation, gate_first
+    norm = norm_settings(
+        normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        memory_efficient=memory_efficient, activation=activation, gate_first=gate_first,
     )
     return normalize(norm, input, weight, bias, gate=gate)[0]
 
@@ -191,9 +185,10 @@ def rms_norm_fp8(
     power_of_two: bool = False, normalized_out: Tensor | None = None, scale_format: ScaleFormat = "float32",
 ) -> Quantized[Tensor]:
     """`cupy_rmsnorm.rms_norm_fp8` on tensors, ready for `torch._scaled_mm`. It has no gradient."""
-    norm = fp8_norm(
-        normalized_shape, eps, weight_offset, rounding, out_dtype, residual_dtype, fp8, block_size, centered,
-        power_of_two, scale_format,
+    norm = norm_settings(
+        normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
+        residual_dtype=residual_dtype, fp8=fp8, block_size=block_size, centered=centered, power_of_two=power_of_two,
+        scale_format=scale_format,
     )
     has_floats = scale_format == "float32"
     found = normalize(

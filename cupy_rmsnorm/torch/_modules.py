@@ -9,7 +9,7 @@ from torch.types import Device
 
 from .._spec.options import PostActivation, Rounding
 from . import _stored
-from ._dispatch.norm import CENTERED, NormSettings, added_norm, grouped_norm, plain_norm
+from ._dispatch.norm import NormSettings, added_norm, norm_settings, plain_norm
 from ._dispatch.route import normalize
 from ._functions import Shape
 
@@ -24,7 +24,10 @@ torch.nn.modules.module.register_module_module_registration_hook(_keep_in_forwar
 
 
 def _norm_of(module: "_NormModule", make: Callable[..., NormSettings] = plain_norm) -> NormSettings:
-    """From the attributes as they are now, since users assign to them. A module has neither maker's last option."""
+    """Reads the attributes on every call, since users assign to them.
+
+    A module has no `post_activation` or `residual_dtype`, so the last argument is None.
+    """
     return make(
         module.normalized_shape, module.eps, module.weight_offset, module.rounding, module.out_dtype,
         module.memory_efficient, module._centered, module.axis, None,
@@ -204,6 +207,8 @@ class GroupNorm(torch.nn.GroupNorm):
 
 
 def _group_norm_of(module: GroupNorm) -> NormSettings:
-    activation = module.post_activation
-    return grouped_norm(module.num_channels, module.num_groups, module.eps, CENTERED, 1, activation, None, None)
+    return norm_settings(
+        module.num_channels, axis=1, groups=module.num_groups, eps=module.eps, centered=True,
+        post_activation=module.post_activation,
+    )
 # fmt: on

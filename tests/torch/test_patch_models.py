@@ -57,7 +57,7 @@ def test_every_norm_of_transformers_is_patched_rightly_or_left(kernel_device):
         original, report = copy.copy(module), ours.patch(module)
         (patched if report.patched else left).add(type(module).__name__)
         if report.patched:
-            by_recipe[module._cupy_rmsnorm_state.verdict.arithmetic] = module, original
+            by_recipe[module._cupy_rmsnorm_state.recognition.arithmetic] = module, original
     assert not [name for name in left if not re.search(KNOWN_TO_DIFFER, name)]
     claim = r"Of the (\d+) norm classes in transformers (\S+) that can be built alone, (\d+) are patched"
     everything, version, taken = re.search(

@@ -138,3 +138,12 @@ def test_a_model_that_does_not_write_makes_no_copy_after_its_first_step(kernel_d
     del y
     with mock.patch.object(torch.Tensor, "clone", side_effect=AssertionError):
         assert patched.layers[0](x, None, None).requires_grad
+
+
+@each_way
+def test_a_frozen_model_makes_no_copy_even_outside_no_grad(kernel_device, fuse):
+    patched, _ = twins(Model(lambda m, x, *_: x + branch(m, x), 1).requires_grad_(False), kernel_device, fuse)
+    x = torch.randn(3, 6, 32, device=kernel_device, dtype=torch.bfloat16)
+    first = patched.layers[0](x, None, None)
+    with mock.patch.object(torch.Tensor, "clone", side_effect=AssertionError):
+        assert torch.equal(patched.layers[0](x, None, None), first)

@@ -6,15 +6,15 @@ operators, where the processor's caches are cold, that takes a third of the time
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._plan.family import as_matrix
 from ..._plan.layout import ALIGNMENT
-from ..._runtime.call import MOST_GEOMETRIES, PreparedCall
-from ..._runtime.plans import Plans
+from ..._runtime.call import MOST_GEOMETRIES, PreparedCall, ResultLayout
+from ..._runtime.plans import Launcher, Plans
 from ..._spec.problem import Problem
 from .internals import Empty
 from .prepared import Run
@@ -23,10 +23,19 @@ from .prepared import Run
 LOW_ADDRESS = 1 << 38
 _ODD_BITS = ALIGNMENT - 1
 
-_Blank = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # a result's shape, strides and dtype
-_Sized = tuple[Any, ...]  # see `learn`
-_Known = dict[Hashable, _Sized]  # by shape
-_Learn = Callable[[Hashable, Tensor], _Sized]
+
+class _SizedMatrix(NamedTuple):
+    """What a call needs for one shape of x."""
+
+    launch: Launcher
+    shape: tuple[int, ...]  # of x, and so of y or dx
+    strides: tuple[int, ...]
+    rstd_shape: tuple[int, ...]
+    rstd_strides: tuple[int, ...]
+
+
+_Known = dict[Hashable, _SizedMatrix]  # by shape
+_Learn = Callable[[Hashable, Tensor], _SizedMatrix]
 
 
 def dense_call(problem: Problem, call: PreparedCall, empty: Empty, stream: Callable[[], int], general: Run) -> Run:
@@ -49,33 +58,37 @@ def dense_call(problem: Problem, call: PreparedCall, empty: Empty, stream: Calla
     launcher = Plans(as_matrix(problem), 1, call.device, call.workspace).launcher
     has_rstd = "rstd" in problem.results
 
-    def learn(key: Hashable, x: Tensor) -> _Sized:
-        """The launcher, the shape and strides of a result like x, and those of rstd if it is a result."""
+    def learn(key: Hashable, x: Tensor) -> _SizedMatrix:
         rows, shape, strides = x.numel() // cols, tuple(x.shape), x.stride()
-        found: _Sized = launcher((rows,), rows), shape, strides
-        if has_rstd:
-            found += shape[:-dims], tuple([step // cols for step in strides[:-dims]])
+        rstd_strides = tuple([step // cols for step in strides[:-dims]]) if has_rstd else ()
+        found = _SizedMatrix(launcher((rows,), rows), shape, strides, shape[:-dims], rstd_strides)
         if len(known) >= MOST_GEOMETRIES:
             known.clear()
         known[key] = found
         return found
 
-    blanks = [(spec.shape, spec.strides, getattr(torch, spec.dtype)) for _, spec in problem.fresh]
-    return write_out(known, learn, empty, stream, general, dims, *blanks)
+    layouts = [ResultLayout(spec.shape, spec.strides, getattr(torch, spec.dtype)) for _, spec in problem.fresh]
+    return write_out(known, learn, empty, stream, general, dims, *layouts)
 
 
 def _inference(
-    known: _Known, learn: _Learn, empty: Empty, stream: Callable[[], int], general: Run, dims: int, y_blank: _Blank
+    known: _Known,
+    learn: _Learn,
+    empty: Empty,
+    stream: Callable[[], int],
+    general: Run,
+    dims: int,
+    y_layout: ResultLayout,
 ) -> Run:
-    dtype = y_blank[2]
+    dtype = y_layout.dtype
 
     def run(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
         x_at, weight_at = x.data_ptr(), weight.data_ptr()
         if (x_at | weight_at) & _ODD_BITS or x_at < LOW_ADDRESS or weight_at < LOW_ADDRESS or not x.is_contiguous():
             return general(x, weight)
-        launch, shape, strides = known.get(key := x.shape) or learn(key, x)
-        y = empty(shape, strides, dtype)
-        launch((x_at, weight_at, y.data_ptr()), stream())
+        sized = known.get(key := x.shape) or learn(key, x)
+        y = empty(sized.shape, sized.strides, dtype)
+        sized.launch((x_at, weight_at, y.data_ptr()), stream())
         return (y,)
 
     return run
@@ -88,18 +101,18 @@ def _training(
     stream: Callable[[], int],
     general: Run,
     dims: int,
-    y_blank: _Blank,
-    rstd_blank: _Blank,
+    y_layout: ResultLayout,
+    rstd_layout: ResultLayout,
 ) -> Run:
-    dtype, wide = y_blank[2], rstd_blank[2]
+    dtype, wide = y_layout.dtype, rstd_layout.dtype
 
     def run(x: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
         x_at, weight_at = x.data_ptr(), weight.data_ptr()
         if (x_at | weight_at) & _ODD_BITS or x_at < LOW_ADDRESS or weight_at < LOW_ADDRESS or not x.is_contiguous():
             return general(x, weight)
-        launch, shape, strides, row_shape, row_strides = known.get(key := x.shape) or learn(key, x)
-        y, rstd = empty(shape, strides, dtype), empty(row_shape, row_strides, wide)
-        launch((x_at, weight_at, y.data_ptr(), rstd.data_ptr()), stream())
+        sized = known.get(key := x.shape) or learn(key, x)
+        y, rstd = empty(sized.shape, sized.strides, dtype), empty(sized.rstd_shape, sized.rstd_strides, wide)
+        sized.launch((x_at, weight_at, y.data_ptr(), rstd.data_ptr()), stream())
         return y, rstd
 
     return run
@@ -112,23 +125,22 @@ def _gradients(
     stream: Callable[[], int],
     general: Run,
     dims: int,
-    dx_blank: _Blank,
-    dweight_blank: _Blank,
+    dx_layout: ResultLayout,
+    dweight_layout: ResultLayout,
 ) -> Run:
-    dtype = dx_blank[2]
+    dtype = dx_layout.dtype
 
     def run(dy: Tensor, x: Tensor, rstd: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
         given = dy_at, x_at, _, weight_at = dy.data_ptr(), x.data_ptr(), rstd.data_ptr(), weight.data_ptr()
         is_dense = dy.is_contiguous() and x.is_contiguous() and rstd.is_contiguous()
         if (dy_at | x_at | weight_at) & _ODD_BITS or min(given) < LOW_ADDRESS or not is_dense:
             return general(dy, x, rstd, weight)
-        if (found := known.get(key := (x.shape, dy.shape, rstd.shape))) is None:
-            if key[1] != key[0] or key[2] != key[0][:-dims]:
+        if (sized := known.get(key := (x.shape, dy.shape, rstd.shape))) is None:
+            if dy.shape != x.shape or rstd.shape != x.shape[:-dims]:
                 return general(dy, x, rstd, weight)
-            found = learn(key, x)
-        launch, shape, strides = found
-        dx, dweight = empty(shape, strides, dtype), empty(*dweight_blank)
-        launch((*given, dx.data_ptr(), dweight.data_ptr()), stream())
+            sized = learn(key, x)
+        dx, dweight = empty(sized.shape, sized.strides, dtype), empty(*dweight_layout)
+        sized.launch((*given, dx.data_ptr(), dweight.data_ptr()), stream())
         return dx, dweight
 
     return run

@@ -58,11 +58,11 @@ def kernel_call(request: Request) -> Run:
             addresses.append(tensor.data_ptr())
         if min(addresses) < LOW_ADDRESS:
             Request(options, dict(zip(names, given, strict=True)), ()).check_memory()
-        launch, *blanks = call.known.get(geometry) or call.size(geometry)
-        for blank in blanks:
-            operands += (result := empty(*blank),)
+        sized = call.known.get(geometry) or call.size(geometry)
+        for layout in sized.results:
+            operands += (result := empty(layout.shape, layout.strides, layout.dtype),)
             addresses.append(result.data_ptr())
-        call.for_addresses(launch, geometry, addresses)(addresses, stream())
+        call.for_addresses(sized.launcher, geometry, addresses)(addresses, stream())
         for number in written:
             if not given[number].is_inference():  # so that autograd notices if it had saved the old values
                 torch.autograd.graph.increment_version(given[number])

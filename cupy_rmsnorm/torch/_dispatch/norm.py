@@ -21,26 +21,41 @@ class NormSettings(NamedTuple):
     axis: int | None = None  # where the shape starts, if it is not x's last sizes
 
 
-def norm_maker(*names: str) -> Callable[..., NormSettings]:
-    """A function of normalized_shape and the options with these names. A repeated call costs one lookup."""
+def norm_settings(shape: Any, /, **options: Any) -> NormSettings:
+    """From normalized_shape and any fields of `Options`. A repeated call costs one lookup."""
+    if is_dynamo_compiling():
+        sizes = (shape,) if isinstance(shape, (int, torch.SymInt)) else tuple(shape)
+        constants = {name: specialised(value) for name, value in options.items()}
+        return NormSettings(sizes, _options_text(len(sizes), **constants), constants.get("axis"))
+    try:
+        return _known_norm(*shape, **options) if isinstance(shape, (tuple, list)) else _known_norm(shape, **options)
+    except TypeError:  # an unhashable or traced value, or a refusal that the next line raises again
+        pass
+    return _checked_norm(shape, options)
 
-    # The shape comes unpacked, so that the cache tells (8,) from (8.0,) as it tells 1.0 from True.
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _known_norm(*sizes: object, **options: object) -> NormSettings:
+    """The shape comes unpacked, so that the cache tells (8,) from (8.0,) as it tells 1.0 from True."""
+    if not all(isinstance(size, numbers.Integral) for size in sizes):
+        raise TypeError
+    return _checked_norm(sizes, options)
+
+
+def _by_position(*names: str) -> Callable[..., NormSettings]:
+    """`norm_settings` with these options in this order. Keywords would add a tenth to a small call's host time."""
+
     @functools.lru_cache(maxsize=1024, typed=True)
     def known(*values: object) -> NormSettings:
-        if not all(isinstance(size, numbers.Integral) for size in values[len(names) :]):
-            raise TypeError
-        return _checked_norm(values[len(names) :], dict(zip(names, values, strict=False)))
+        return _known_norm(*values[len(names) :], **dict(zip(names, values, strict=False)))
 
     def make(shape: Any, *values: Any) -> NormSettings:
-        if is_dynamo_compiling():
-            sizes = (shape,) if isinstance(shape, (int, torch.SymInt)) else tuple(shape)
-            constants = {name: specialised(values[number]) for number, name in enumerate(names)}
-            return NormSettings(sizes, _options_text(len(sizes), **constants), constants.get("axis"))
-        try:
-            return known(*values, *shape) if isinstance(shape, (tuple, list)) else known(*values, shape)
-        except TypeError:  # an unhashable or traced value, or a refusal that this raises again
-            pass
-        return _checked_norm(shape, dict(zip(names, values, strict=True)))
+        if not is_dynamo_compiling():
+            try:
+                return known(*values, *shape) if isinstance(shape, (tuple, list)) else known(*values, shape)
+            except TypeError:
+                pass
+        return norm_settings(shape, **{name: values[number] for number, name in enumerate(names)})
 
     return make
 
@@ -78,11 +93,6 @@ def _options_text(dims: int, eps: object = None, axis: object = None, **options:
 
 
 CENTERED, RMS = True, False
-_COMMON = ("eps", "weight_offset", "rounding", "out_dtype")
-plain_norm = norm_maker(*_COMMON, "memory_efficient", "centered", "axis", "post_activation")
-added_norm = norm_maker(*_COMMON, "memory_efficient", "centered", "axis", "residual_dtype")
-gated_norm = norm_maker(*_COMMON, "memory_efficient", "activation", "gate_first")
-fp8_norm = norm_maker(*_COMMON, "residual_dtype", "fp8", "block_size", "centered", "power_of_two", "scale_format")
-rotary_norm = norm_maker(*_COMMON, "memory_efficient", "axis", "stepwise", "interleaved", "rotary_dim", "rotate_first")
-modulating_norm = norm_maker(*_COMMON, "memory_efficient", "centered", "axis", "stepwise", "residual_dtype")
-grouped_norm = norm_maker("groups", "eps", "centered", "axis", "post_activation", "out_dtype", "y_order")
+_COMMON = ("eps", "weight_offset", "rounding", "out_dtype", "memory_efficient", "centered", "axis")
+plain_norm = _by_position(*_COMMON, "post_activation")
+added_norm = _by_position(*_COMMON, "residual_dtype")

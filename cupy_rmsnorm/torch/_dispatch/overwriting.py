@@ -36,7 +36,7 @@ class OverwriteDetector:
         """Whether a call that autograd records can go without `run`.
 
         Autograd raises if a saved tensor has been written, but not under hooks such as a checkpoint's. So there the
-        watch goes on, and a recomputation copies what its forward saw overwritten.
+        detector stays on, and a recomputation copies what its forward saw overwritten.
         """
         return self._has_seen_a_call_end and not self._is_overwritten and internals.packing_hook() is None
 
@@ -64,8 +64,8 @@ class OverwriteDetector:
 class _OpenCall:
     """It ends when backward reaches the call, or when the call's graph is dropped without one."""
 
-    def __init__(self, watch: OverwriteDetector, inputs: Sequence[Tensor]) -> None:
-        self._watch = watch
+    def __init__(self, detector: OverwriteDetector, inputs: Sequence[Tensor]) -> None:
+        self._detector = detector
         self._counters = [internals.WriteCounter(each) for each in inputs]
 
     def has_seen_a_write(self) -> bool:
@@ -74,7 +74,7 @@ class _OpenCall:
     def end(self, gradients: object = None) -> None:
         if self._counters:
             was_written, self._counters = self.has_seen_a_write(), []
-            self._watch.note_end_of_call(was_written)
+            self._detector.note_end_of_call(was_written)
 
     __del__ = end
 

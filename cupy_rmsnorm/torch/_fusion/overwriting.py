@@ -65,15 +65,15 @@ def _by_operator(signature: str, options: str, **tensors: Tensor) -> Sequence[Te
 
 
 def _watching(call: Callable[..., Sequence[Tensor]], names: Sequence[str]) -> Callable[..., Sequence[Tensor]]:
-    watch = OverwriteDetector()
+    detector = OverwriteDetector()
 
     def watched_call(*settings: object, **tensors: Tensor) -> Sequence[Tensor]:
-        if not torch.is_grad_enabled() or watch.is_idle():
+        if not torch.is_grad_enabled() or detector.is_idle():
             return call(*settings, **tensors)
 
         def call_with(*inputs: Tensor) -> Sequence[Tensor]:
             return call(*settings, **tensors | dict(zip(names, inputs, strict=True)))
 
-        return watch.run(call_with, *[tensors[name] for name in names])
+        return detector.run(call_with, *[tensors[name] for name in names])
 
     return watched_call

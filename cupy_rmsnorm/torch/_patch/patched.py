@@ -34,7 +34,7 @@ _MOST_PROBES = 16
 class _NormState(NamedTuple):
     recognition: Recognition
     settings: PatchOptions
-    least_bytes: tuple[int, int]  # without a gradient and with one. Its own forward is faster on a smaller input
+    least_bytes: sizes.LeastBytes  # its own forward is faster on a smaller input
     identity: str  # the same for norms with one recognition and the same settings
     overwrites: OverwriteDetector
 
@@ -110,16 +110,14 @@ def _call(module: Patched, original: ModuleClass, args: tuple[Any, ...], kwargs:
         recognition, has_grad_mode = state.recognition, is_grad_enabled()
         if x.nbytes < state.least_bytes[has_grad_mode]:
             return _by_torch(module, original, x)
-        is_plain = not has_grad_mode or state.settings.memory_efficient or state.overwrites.is_idle()
-        if (
-            is_plain
-            and recognition.arithmetic
-            and recognition.forward is original.forward
-            and recognition.reads.settings_hold(module)
-        ):
-            weight = own_parameters(module).get(recognition.arithmetic.weight)
-            if known := prepared.find((state.identity, has_grad_mode, torch.is_autocast_enabled()), (x, weight)):
-                return known.run(x, weight)[0]
+        arithmetic = recognition.arithmetic
+        if arithmetic and recognition.forward is original.forward and recognition.reads.settings_hold(module):
+            weight = own_parameters(module).get(arithmetic.weight)
+            is_saved = has_grad_mode and (x.requires_grad or (weight is not None and weight.requires_grad))
+            if not is_saved or state.settings.memory_efficient or state.overwrites.is_idle():
+                key = state.identity, has_grad_mode, torch.is_autocast_enabled()
+                if known := prepared.find(key, (x, weight)):
+                    return known.run(x, weight)[0]
     y = _on_kernels(module, original, state, args, kwargs)
     return original.forward(module, *args, **kwargs) if y is None else y
 
@@ -167,7 +165,8 @@ def _on_kernels(
     if is_dynamo_compiling():
         ask_for_fusion(module)
     saves_input = gate is not None or not state.settings.memory_efficient
-    if saves_input and is_grad_enabled() and _runs_eagerly() and not state.overwrites.is_idle():
+    may_be_overwritten = saves_input and is_grad_enabled() and _runs_eagerly() and not state.overwrites.is_idle()
+    if may_be_overwritten and any(each is not None and each.requires_grad for each in (x, gate, weight, bias)):
 
         def apply(x: Tensor, gate: Tensor | None = None) -> Tensor:
             return arithmetic.apply(norm, x, gate, weight, bias)

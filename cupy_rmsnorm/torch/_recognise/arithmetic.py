@@ -7,11 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dispatch.norm import CENTERED, NormSettings, gated_norm, grouped_norm, plain_norm
+from .._dispatch.norm import NormSettings, norm_settings
 from .._dispatch.route import normalize
 
-# Of the input, the gate and the parameters; None where one is absent.
-Dtypes = tuple[torch.dtype, torch.dtype | None, torch.dtype | None]
+
+class Dtypes(NamedTuple):
+    """Those of one call. None stands for an operand that is absent."""
+
+    x: torch.dtype
+    gate: torch.dtype | None
+    parameters: torch.dtype | None
 
 
 class PatchOptions(NamedTuple):
@@ -34,6 +39,7 @@ class Arithmetic:
     activation: str | None
     gate_first: bool
     centered: bool = False
+    sums_squares: bool = False  # in place of taking their mean, which makes it an L2 norm
     groups: int | None = None  # of a GroupNorm
     axis: int | None = None  # 1 for channels first
     flattens: bool = False  # a weight of a shape like (C, 1, 1)
@@ -103,23 +109,38 @@ class Arithmetic:
             if self.output == "narrow weight":
                 out_dtype, rounding = (weight.dtype, rounding) if weight.itemsize == 2 else (out_dtype, "once")
         shape = (self.group_size,) if self.group_size else self.shape or (x.shape[self.axis or -1],)
-        post_activation = None
         if self.groups:  # on a GPU, torch's result is contiguous whatever the input's layout
-            return grouped_norm(shape, self.groups, self.eps, CENTERED, 1, None, out_dtype, tuple(range(x.ndim)))
-        offset = 0.0 if self.offset_is_rounded else self.weight_offset
-        if gate is None:
-            return plain_norm(
+            return norm_settings(
                 shape,
-                self.eps,
-                offset,
-                rounding,
-                out_dtype,
-                memory_efficient,
-                self.centered,
-                self.axis,
-                post_activation,
+                axis=1,
+                groups=self.groups,
+                eps=self.eps,
+                centered=True,
+                out_dtype=out_dtype,
+                y_order=tuple(range(x.ndim)),
             )
-        return gated_norm(shape, self.eps, offset, rounding, out_dtype, False, self.activation, self.gate_first)
+        offset = 0.0 if self.offset_is_rounded else self.weight_offset
+        if gate is not None:
+            return norm_settings(
+                shape,
+                eps=self.eps,
+                weight_offset=offset,
+                rounding=rounding,
+                out_dtype=out_dtype,
+                activation=self.activation,
+                gate_first=self.gate_first,
+            )
+        return norm_settings(
+            shape,
+            axis=self.axis,
+            eps=self.eps,
+            weight_offset=offset,
+            rounding=rounding,
+            out_dtype=out_dtype,
+            memory_efficient=memory_efficient,
+            centered=self.centered,
+            sums_squares=self.sums_squares,
+        )
 
     def apply(
         self,
@@ -156,6 +177,7 @@ class Arithmetic:
         serves_16_bits = any(x_dtype.itemsize == 2 for x_dtype, *_ in self.dtypes)
         for applies, text in (
             (self.centered, self._kind),
+            (self.sums_squares, "L2"),
             (self.axis and not self.groups, "channels first"),
             (not self.is_exact and serves_16_bits, "inexact: rounds otherwise than its own forward in 16 bits"),
             (

@@ -32,7 +32,7 @@ _PRODUCTS = "mul multiply div truediv true_divide pow square sqrt rsqrt reciproc
 # Each operator that an arithmetic can account for, and what it counts as if it may run only so often.
 _OPERATORS = {
     **dict.fromkeys(f"{_CASTS} {_VIEWS} {_PRODUCTS}".split()),
-    **dict.fromkeys(("mean", "sum", "var", "norm", "linalg_vector_norm", "normalize"), "reduction"),
+    **dict.fromkeys(("mean", "sum", "var", "norm", "linalg_norm", "linalg_vector_norm", "normalize"), "reduction"),
     **dict.fromkeys(("rms_norm", "layer_norm", "group_norm"), "reduction"),
     "sub": "subtraction",
     **dict.fromkeys(("silu", "sigmoid"), "activation"),

@@ -21,6 +21,7 @@ from .observe import Observer, Unrecognised
 _F64, _F32, _BF16, _F16 = torch.float64, torch.float32, torch.bfloat16, torch.float16
 # Of the input and the parameters. Unless the forward refuses them, these must be explained.
 _USUAL_DTYPES = ((_F32, _F32), (_BF16, _BF16), (_BF16, _F32), (_F32, _BF16), (_F16, _F16))
+_ALL_FLOAT32 = Dtypes(_F32, _F32, _F32)
 # Distinct primes, so that an axis is known by its size.
 _ROWS = ((), (11,), (3, 7), (3, 5, 7), (3, 5, 2, 7))
 _ANY_WIDTH = (96,)
@@ -77,11 +78,11 @@ class Prober:
     def trial(
         self,
         rows: tuple[int, ...],
-        dtypes: Dtypes = (_F32, _F32, _F32),
+        dtypes: Dtypes = _ALL_FLOAT32,
         shape: tuple[int, ...] | None = None,
         **attributes: object,
     ) -> _Trial:
-        """`dtypes` are the input's, the gate's or None, and the parameters'."""
+        """Runs the forward once, on random inputs with these other sizes, and with these attributes for its own."""
         parameters: dict[str, Tensor] = {}
 
         def random(*sizes: int) -> Tensor:
@@ -92,7 +93,7 @@ class Prober:
             if own != self.shape and not (len(_squeezed(own)) == 1 and math.prod(own) <= _MOST_ELEMENTS):
                 raise Unrecognised(f"its forward uses the tensor {name}, which is no weight or bias")
             if name not in parameters:
-                parameters[name] = random(*own).to(dtypes[2] or _F32).requires_grad_()
+                parameters[name] = random(*own).to(dtypes.parameters or _F32).requires_grad_()
                 copies.append((parameters[name], parameters[name].detach().clone()))
             return parameters[name]
 
@@ -100,9 +101,9 @@ class Prober:
         sizes = torch.logspace(3, -2 if _F16 in dtypes else -7, math.prod(rows), dtype=_F32, device="cpu")
         shape = shape or self.shape
         x = (random(*rows, *shape) + 0.5) * sizes.view(*rows, *[1] * len(shape))
-        x = x.movedim(-1, self.axis or -1).contiguous().to(dtypes[0]).requires_grad_()
-        has_gate = len(self.signature) == 2 and dtypes[1]
-        gate = (2 * random(*x.shape)).to(dtypes[1]).requires_grad_() if has_gate else None
+        x = x.movedim(-1, self.axis or -1).contiguous().to(dtypes.x).requires_grad_()
+        has_gate = len(self.signature) == 2 and dtypes.gate
+        gate = (2 * random(*x.shape)).to(dtypes.gate).requires_grad_() if has_gate else None
         copies = [(tensor.clone(), tensor) for tensor in (x, gate) if tensor is not None]
         knows_width = self.reads.tensors or self.declared or self.shape != _ANY_WIDTH
         fixed = len(shape) if knows_width else 0
@@ -131,10 +132,14 @@ class Prober:
     def surplus(self, arithmetic: Arithmetic, trial: _Trial) -> str | None:
         """A kind of operator that ran more often than the arithmetic accounts for."""
         additions = 1 + bool(arithmetic.weight_offset) + bool(arithmetic.bias)
-        allowed = {"reduction": 1 + arithmetic.centered, "activation": trial.gate is not None, "addition": additions}
-        allowed["subtraction"] = (
-            2 if arithmetic.centered else 0
-        )  # of the mean, once for the variance and once for the result
+        # The mean may be taken and subtracted once for the variance, and once for the result.
+        means = max(trial.counts["subtraction"], 1) if arithmetic.centered else 0
+        allowed = {
+            "reduction": 1 + means,
+            "activation": int(trial.gate is not None),
+            "addition": additions,
+            "subtraction": 2 if arithmetic.centered else 0,
+        }
         return next((kind for kind, count in allowed.items() if trial.counts[kind] > count), None)
 
     def explains_gradients(self, arithmetic: Arithmetic, trial: _Trial) -> bool:
@@ -148,7 +153,7 @@ class Prober:
 
     def structures(self) -> Iterator[Arithmetic]:
         """Candidates that differ in float32, made of what the forward read."""
-        values = [*self.reads.attributes.values(), *(value for *_, value in self.reads.outside), *self.reads.constants]
+        values = [*self.reads.attributes.values(), *(each.value for each in self.reads.outside), *self.reads.constants]
         epsilons = [*dict.fromkeys(float(v) for v in values if isinstance(v, float) and 0 <= v < 1), None, 0.0]
         if has_floor := self.observer.floor is not None:
             epsilons = [(self.observer.floor or 0) ** 2 / math.prod(self.shape)]
@@ -171,9 +176,24 @@ class Prober:
         divisors = [n for n in values if type(n) is int and 1 < n < width and width % n == 0 and not self.axis]
         group_sizes = [None, *dict.fromkeys(size for n in divisors for size in (n, width // n))]
         gates = itertools.product(("silu", "sigmoid"), (False, True)) if len(self.signature) == 2 else [(None, False)]
-        for (weight, bias), eps, size, gating in itertools.product(parameters, epsilons, group_sizes, gates):
+        may_be_l2 = len(self.signature) == 1 and not (common["centered"] or has_floor or "mean" in self.observer.called)
+        candidates = itertools.product(
+            (False, True) if may_be_l2 else (False,), parameters, epsilons, group_sizes, gates
+        )
+        for sums_squares, (weight, bias), eps, size, (activation, gate_first) in candidates:
             for offset in (0.0, 1.0) if weight and not groups else (0.0,):
-                yield Arithmetic(weight, bias, eps, self.shape, size, offset, *gating, **common)
+                yield Arithmetic(
+                    weight=weight,
+                    bias=bias,
+                    eps=eps,
+                    shape=self.shape,
+                    group_size=size,
+                    weight_offset=offset,
+                    activation=activation,
+                    gate_first=gate_first,
+                    sums_squares=sums_squares,
+                    **common,
+                )
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
         return self.shape in (shape, _squeezed(shape))
@@ -228,7 +248,7 @@ class Prober:
     def _with_rounding(self, arithmetic: Arithmetic) -> Arithmetic:
         exact, attributes = self._exact_eps(arithmetic)
         rows = (*self.rows[:-1], max(7, 1024 // math.prod(self.shape)) | 1)
-        trials = [self.trial(rows, (x, x, parameters), **attributes) for x, parameters in _USUAL_DTYPES]
+        trials = [self.trial(rows, Dtypes(x, x, parameters), **attributes) for x, parameters in _USUAL_DTYPES]
         for is_exact, rounding, output, offset_is_rounded in itertools.product(
             dict.fromkeys((arithmetic.is_exact, False)),
             ("once",) if arithmetic.groups else ("once", "before_weight"),
@@ -260,7 +280,7 @@ class Prober:
             gates: list[torch.dtype | None] = list(family) if is_gated else []
             if may_lack_gate:
                 gates.append(None)
-            every += itertools.product(family, gates, family if has_parameters else [None])
+            every += map(Dtypes._make, itertools.product(family, gates, family if has_parameters else [None]))
         dtypes = [each for each in every if agrees(self.rows, each)]
         if every[0] not in dtypes:
             raise Unrecognised("what it computes depends on its mode")

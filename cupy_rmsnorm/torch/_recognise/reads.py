@@ -7,7 +7,7 @@ import numbers
 import operator
 import sys
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,14 +32,24 @@ def _follow(value: object, path: tuple[str, ...]) -> object:
     return value
 
 
+class OutsideValue(NamedTuple):
+    """A value that the forward can reach through a global name or through its closure."""
+
+    holder: Any  # a dict of globals, or a closure's cell
+    name: str | None  # in that dict
+    path: tuple[str, ...]  # the attributes that follow
+    value: object  # what was there during the probe
+
+
 class Reads:
+    """It is filled while the forward runs on probes."""
+
     def __init__(self) -> None:
         self.attributes: dict[str, object] = {}  # by dotted path
         self.absent: set[str] = set()
         self.tensors: dict[str, tuple[int, ...]] = {}  # their shapes
         self.constants: list[float] = []  # written in the code
-        # A globals dict or a closure's cell, the name in the dict, the attributes after that, and what was there.
-        self.outside: list[tuple[Any, str | None, tuple[str, ...], object]] = []
+        self.outside: list[OutsideValue] = []
         self._cells: dict[types.CodeType, dict[str, types.CellType]] = {}
         self._scanned: set[types.CodeType] = set()
 
@@ -77,7 +87,7 @@ class Reads:
             if is_plain_value(value) or isinstance(value, (*CONTAINERS, types.FunctionType)):
                 # A subclass may build its values as they are read, as transformers' table of activations does.
                 seen = dict(dict.items(value)) if isinstance(value, dict) else copy.copy(value)
-                return self.outside.append((holder, name, path, seen))
+                return self.outside.append(OutsideValue(holder, name, path, seen))
             if attribute is None or isinstance(value, torch.Tensor) or not hasattr(value, attribute):
                 return
             value, path = getattr(value, attribute), (*path, attribute)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._spec.options import integers
-from .._dispatch.norm import norm_maker
+from .._dispatch.norm import norm_settings
 from .._dispatch.route import normalize
 from .._functions import Shape
 
@@ -32,9 +32,6 @@ __all__ = [
     "mixed_dtype_fused_rms_norm_affine",
 ]
 
-_apex_norm = norm_maker("eps", "rounding", "out_dtype", "memory_efficient", "centered")
-_manual_norm = norm_maker("eps", "rounding", "out_dtype")
-
 
 def _norm(
     tensors: tuple[Any, ...], shape: Shape, eps: float, memory_efficient: bool, *, centered: bool, mixed: bool = False
@@ -43,7 +40,9 @@ def _norm(
     out_dtype = weight.dtype if mixed else None
     # apex rounds xhat to the output's dtype, which changes nothing if that is the wider one.
     rounding = "once" if mixed and weight.itemsize > x.itemsize else "before_weight"
-    norm = _apex_norm(shape, eps, rounding, out_dtype, memory_efficient, centered)
+    norm = norm_settings(
+        shape, eps=eps, rounding=rounding, out_dtype=out_dtype, memory_efficient=memory_efficient, centered=centered
+    )
     return normalize(norm, x, weight, *bias)[0].contiguous()
 
 
@@ -108,7 +107,9 @@ def manual_rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | Non
     out_dtype = wide
     if weight is not None:
         out_dtype = weight.dtype if is_narrow else torch.promote_types(wide, weight.dtype)
-    norm = _manual_norm(normalized_shape, eps, "before_weight" if is_narrow else "once", out_dtype)
+    norm = norm_settings(
+        normalized_shape, eps=eps, rounding="before_weight" if is_narrow else "once", out_dtype=out_dtype
+    )
     return normalize(norm, input, weight)[0]
 
 

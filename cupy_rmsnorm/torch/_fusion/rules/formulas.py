@@ -15,11 +15,12 @@ from ..operations import argument, name_of
 from ..rewrite import Rewrite, Rows
 from ..site import NormCall
 from ..values import is_fixed, is_tensor, place_of, value
-from ..walking import has_shape_of, is_number, operand_pairs, operands_of, source_of, squared_by, unwidened
+from ..walking import has_shape_of, is_number, is_reshape, operand_pairs, operands_of, source_of, squared_by, unwidened
 from .functions import emitted
 
 _DIVISIONS = ("truediv", "div", "true_divide")
 _LENGTHS = {"norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}  # and what each calls the exponent
+_AXES_POSITIONS = {"mean": 1, "sum": 1, "var": 1} | dict.fromkeys(_LENGTHS, 2)  # among each reduction's arguments
 _Axes = tuple[int, ...]
 
 
@@ -33,6 +34,15 @@ class _Values(NamedTuple):
     def equals(self, other: "_Values") -> bool:
         """Whether the two are the same values, whichever nodes compute them."""
         return self.x is other.x and self.centred_along == other.centred_along
+
+
+class _Reduction(NamedTuple):
+    """A reduction along named axes, whose result has those axes with a size of 1."""
+
+    name: str
+    source: Node
+    axes: _Axes  # from the end
+    nodes: list[Node]  # the reduction, and any node that puts its axes back
 
 
 class _Statistic(NamedTuple):
@@ -94,8 +104,24 @@ def _root(node: object) -> _Statistic | None:
     if name == "sqrt" or is_number(exponent, 0.5):
         found = _with_eps(base or source_of(node))
         return found and found.through(node)
-    if name in _LENGTHS and argument(node, 1, _LENGTHS[name]) in (None, 2) and len(axes := _axes(node, 2)) == 1:
-        return _Statistic(_values(source_of(node)), axes, [node], sums=True)
+    if (length := _reduction(node)) and _is_euclidean(length):
+        return _Statistic(_values(length.source), length.axes, length.nodes, sums=True)
+    return _length_over_root_of_count(node)
+
+
+def _is_euclidean(length: _Reduction) -> bool:
+    is_length = length.name in _LENGTHS and len(length.axes) == 1
+    return is_length and argument(length.nodes[0], 1, _LENGTHS[length.name]) in (None, 2)
+
+
+def _length_over_root_of_count(node: Node) -> _Statistic | None:
+    """|x| * count ** -0.5, which is the root of the mean square."""
+    dividend, divisor = operands_of(node, *_DIVISIONS)
+    readings = [(dividend, 1 / divisor)] if is_number(divisor) and divisor else operand_pairs(node, "mul")
+    for length, factor in readings:
+        found = _root(length) if is_number(factor) else None
+        if found and found.sums and math.isclose(factor, _count(found.of.x, found.axes) ** -0.5, rel_tol=1e-12):  # type: ignore[arg-type]
+            return found.through(node)._replace(sums=False, eps=found.eps / _count(found.of.x, found.axes))
     return None
 
 
@@ -109,12 +135,13 @@ def _with_eps(node: object) -> _Statistic | None:
 def _mean_square(node: object) -> _Statistic | None:
     if not is_tensor(node):
         return None
-    name, (dividend, divisor) = name_of(node), operands_of(node, *_DIVISIONS)
-    if name in ("mean", "sum") and (axes := _axes(node)) and (base := squared_by(source_of(node))):
-        return _Statistic(_values(base), axes, [source_of(node), node], sums=name == "sum")
-    if name == "var" and (axes := _axes(node)) and _is_biased(node):
-        narrow, widening = unwidened(source_of(node))
-        return _Statistic(_Values(narrow, axes, widening), axes, [node])
+    reduction, (dividend, divisor) = _reduction(node), operands_of(node, *_DIVISIONS)
+    if reduction and reduction.name in ("mean", "sum") and (base := squared_by(reduction.source)):
+        nodes = [reduction.source, *reduction.nodes]
+        return _Statistic(_values(base), reduction.axes, nodes, sums=reduction.name == "sum")
+    if reduction and reduction.name == "var" and _is_biased(reduction.nodes[0]):
+        narrow, widening = unwidened(reduction.source)
+        return _Statistic(_Values(narrow, reduction.axes, widening), reduction.axes, reduction.nodes)
     if is_number(divisor) and (found := _mean_square(dividend)) and found.sums:
         return found.through(node)._replace(sums=False) if divisor == _count(found.of.x, found.axes) else None
     return None
@@ -126,22 +153,30 @@ def _is_biased(variance: Node) -> bool:
 
 def _values(node: Node) -> _Values:
     narrow, widening = unwidened(node)
-    rows, mean = operands_of(narrow, "sub")
-    if is_tensor(rows) and is_tensor(mean) and name_of(mean) == "mean" and (axes := _axes(mean)):
-        (x, first_widening), (same, second_widening) = unwidened(rows), unwidened(source_of(mean))
+    rows, subtracted = operands_of(narrow, "sub")
+    if is_tensor(rows) and (mean := _reduction(subtracted)) and mean.name == "mean":
+        (x, first_widening), (same, second_widening) = unwidened(rows), unwidened(mean.source)
         if x is same:
-            return _Values(x, axes, [*first_widening, *second_widening, mean, narrow, *widening])
+            return _Values(x, mean.axes, [*first_widening, *second_widening, *mean.nodes, narrow, *widening])
     return _Values(narrow, None, widening)
 
 
-def _axes(reduction: Node, position: int = 1) -> _Axes:
-    """From the end. Nothing unless it names them and keeps them."""
-    rank, given = len(value(reduction).shape), argument(reduction, position, "dim", reduction.kwargs.get("axis"))
-    axes: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]
-    is_kept = is_tensor(source := source_of(reduction)) and len(value(source).shape) == rank > 0
-    if not is_kept or not all(isinstance(axis, int) for axis in axes):
-        return ()
-    return tuple(sorted(axis % rank - rank for axis in axes))
+def _reduction(node: object) -> _Reduction | None:
+    """x.mean(-1, keepdim=True), x.mean(-1).unsqueeze(-1) or x.mean(-1)[..., None], or the like of another reduction."""
+    if not is_tensor(node):
+        return None
+    puts_axes_back = is_reshape(node) and name_of(node) in ("unsqueeze", "getitem")
+    nodes = [source_of(node), node] if puts_axes_back else [node]
+    name = name_of(nodes[0])
+    if name not in _AXES_POSITIONS or not is_tensor(source := source_of(nodes[0])):
+        return None
+    shape, given = value(source).shape, argument(nodes[0], _AXES_POSITIONS[name], "dim", nodes[0].kwargs.get("axis"))
+    named: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]
+    if not (shape and named and all(isinstance(axis, int) for axis in named)):
+        return None
+    axes = tuple(sorted(axis % len(shape) - len(shape) for axis in named))
+    kept = tuple(1 if axis in axes else shape[axis] for axis in range(-len(shape), 0))
+    return _Reduction(name, source, axes, nodes) if value(node).shape == kept else None
 
 
 def _count(x: Node, axes: _Axes) -> int:
