@@ -8,23 +8,49 @@ import numpy as np
 from ._arrays.kinds import CUPY, NUMPY, kind_of
 from ._arrays.run import run
 from ._arrays.streams import is_capturing
+from ._help.docstrings import documented
 from ._spec.options import checked_options, integers
 from ._spec.results import Array
 
 __all__ = ["rms_norm", "rms_norm_gradient"]
 _LABELS = {"x": "X", "dy": "dY", "weight": "gamma", "bias": "beta", "rstd": "rrms"}
+_PARAMETERS = {
+    "X": "an array of rank 2 or more.",
+    "gamma": "the weight. It has any shape with one element for each that is reduced.",
+    "beta": "the bias, with as many elements.",
+    "axis": "the first axis that is reduced. All after it are too.",
+    "eps": "is added to the mean square.",
+    "dY": "the gradient of Y, with X's shape.",
+    "rrms": "as `rms_norm` returned it.",
+}
 
 
+@documented(_PARAMETERS)
 def rms_norm(X: Array, gamma: object, beta: object, axis: int = 1, eps: float = 0.0) -> tuple[Array, Array]:
-    """(Y, rrms). X has rank 2 or more; gamma and beta need only the right element count."""
+    """Caffe2's RMSNorm operator.
+
+        rrms = 1 / sqrt(mean(X²) + eps)
+        Y = X · rrms · gamma + beta
+
+    Returns:
+        (Y, rrms). Y has X's shape, and rrms has X's sizes before `axis`.
+    """
     _, cols, axes = _split(X, axis)
     arrays = {"x": X, "weight": _reshaped("gamma", gamma, cols), "bias": _reshaped("beta", beta, cols)}
     found = run(checked_options(axis=axes, eps=eps), arrays, ("y", "rstd"), _LABELS)
     return found["y"], found["rstd"]
 
 
+@documented(_PARAMETERS)
 def rms_norm_gradient(dY: object, X: Array, gamma: object, rrms: object, axis: int = 1) -> tuple[Array, Array, Array]:
-    """(dX, dgamma, dbeta). The last two have gamma's shape and dtype."""
+    """Caffe2's RMSNormGradient operator, which gives the gradients of `rms_norm`.
+
+        rrms = 1 / sqrt(mean(X²) + eps)
+        Y = X · rrms · gamma + beta
+
+    Returns:
+        (dX, dgamma, dbeta). The first has X's shape, and the others have gamma's shape and dtype.
+    """
     rows, cols, axes = _split(X, axis)
     kind_of("dY", dY)
     weight = _reshaped("gamma", gamma, cols)

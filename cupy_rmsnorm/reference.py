@@ -5,12 +5,16 @@ Each takes what its namesake takes, of any array kind, except for arrays to writ
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec
+
+import numpy as np
 
 from . import _api
 from ._arrays.kinds import to_numpy
 from ._arrays.request import ArrayRequest
+from ._help.docstrings import result_with, set_signature, text_for_namesake
 from ._spec import float64
 from ._spec.checks import checked_problem
 from ._spec.dtypes import accumulator
@@ -38,7 +42,9 @@ def _exact(function: Callable[_P, Any]) -> Callable[_P, Any]:
     def exact(*args: _P.args, **kwargs: _P.kwargs) -> Any:
         return _by_formula(function.__wrapped__(*args, **kwargs))  # type: ignore[attr-defined]
 
-    exact.__module__ = __name__
+    preface = f"`cupy_rmsnorm.{function.__name__}` in NumPy. Whatever x is, each result is an unrounded float64 array."
+    exact.__module__, exact.__doc__ = __name__, text_for_namesake(function, preface, lists_outputs=True)
+    set_signature(exact, inspect.signature(function).replace(return_annotation=result_with(function, np.ndarray)))
     return exact
 
 

@@ -6,16 +6,30 @@ import ml_dtypes
 import numpy as np
 
 from ._arrays.kinds import to_numpy
+from ._help.docstrings import documented
 from ._spec.dtypes import FLOATS, FP8_LARGEST
 
 __all__ = ["assert_close"]
 
 
+@documented(
+    {},
+    actual="a floating array of any kind.",
+    exact="an array of the same shape, such as the reference returns.",
+    ulps="the error that is allowed, in units in the last place.",
+    atol="a further error that is allowed: a number, or an array for sums that cancel.",
+)
 def assert_close(actual: Any, exact: Any, *, ulps: float = 1.0, atol: Any = 0.0) -> None:
-    """Assert |actual - exact| <= ulps · (the spacing of actual's dtype at exact) + atol, for every element.
+    """Raises an AssertionError unless every element is close to the exact one.
 
-    Any array kind will do. `atol` may be an array, for sums that cancel. NaN always fails; an infinity passes only
-    where `exact` rounds to it.
+        |actual - exact| <= ulps · (the spacing of actual's dtype at exact) + atol
+
+    NaN always fails, and an infinity passes only where `exact` rounds to it.
+
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> x = cp.asarray([[1.0, 7.0]], cp.float16)
+        >>> cupy_rmsnorm.testing.assert_close(cupy_rmsnorm.rms_norm(x), cupy_rmsnorm.reference.rms_norm(x))
     """
     found = to_numpy("actual", actual)
     wanted = to_numpy("exact", exact).astype(np.float64)

@@ -62,21 +62,23 @@ def test_the_public_names_and_signatures_are_pinned():
 
 # Each folder, and the others that it may import from. The top level may import any.
 FOLDERS = {
-    "_spec": "",
+    "_help": "",
+    "_spec": "_help",
     "_plan": "_spec",
     "_runtime": "_spec _plan",
-    "_arrays": "_spec _runtime",
-    "_api": "_spec _arrays",
-    "jax": "_spec _plan _runtime _api",
+    "_arrays": "_help _spec _runtime",
+    "_api": "_help _spec _arrays",
+    "jax": "_help _spec _plan _runtime _api",
     "torch._dispatch": "_spec _plan _runtime",
     "torch._recognise": "_spec torch._dispatch",
     "torch._decode": "_runtime torch._dispatch",
     "torch._fusion": "_spec torch._dispatch torch._recognise torch._decode",
     "torch._capture": "torch._dispatch torch._recognise torch._decode torch._fusion",
     "torch._stored": "torch._dispatch torch._fusion",
-    "torch._patch": "_spec torch._dispatch torch._recognise torch._decode torch._fusion torch._capture torch._stored",
-    "torch._mlp": "_spec _plan _runtime torch._dispatch torch._stored",
-    "torch": "_spec torch._dispatch torch._stored torch._patch torch._mlp",
+    "torch._patch": "_help _spec torch._dispatch torch._recognise torch._decode torch._fusion torch._capture "
+    "torch._stored",
+    "torch._mlp": "_help _spec _plan _runtime torch._dispatch torch._stored",
+    "torch": "_help _spec torch._dispatch torch._stored torch._patch torch._mlp",
 }
 WITH_PRIVATE_NAMES = ("internals", "_internals", "dynamo")
 PACKAGE = ROOT / "cupy_rmsnorm"

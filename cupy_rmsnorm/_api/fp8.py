@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._arrays.request import ArrayRequest, answered
+from .._help.arrays import ARRAYS, FP8
+from .._help.docstrings import documented
 from .._spec.e8m0 import as_bytes, as_e8m0
 from .._spec.operands import ARGUMENTS, forward_results
 from .._spec.options import Fp8Format, Rounding, ScaleFormat, checked_options
@@ -12,6 +14,7 @@ from .annotations import AnyArray, Axis, DType
 
 
 # fmt: off
+@documented(ARRAYS | FP8)
 @answered
 def rms_norm_fp8(
     x: Array, weight: AnyArray = None, bias: AnyArray = None, *, residual: AnyArray = None, scale: AnyArray = None,
@@ -20,13 +23,20 @@ def rms_norm_fp8(
     out: AnyArray = None, scale_out: AnyArray = None, residual_out: AnyArray = None, centered: bool = False,
     power_of_two: bool = False, normalized_out: AnyArray = None, scale_format: ScaleFormat = "float32",
 ) -> ArrayRequest[Quantized[Array]]:
-    """`rms_norm` (or `add_rms_norm`, given a residual), quantised to "e4m3" or "e5m2". It has no gradient.
+    """RMSNorm with its result in FP8. It has no gradient.
 
-    y is rounded to `out_dtype` first, and saturates. `scale` is a one-element float32 array. Without it a scale is
-    computed for each row, or for each block of `block_size` (32, 64 or 128) columns. Only torch has FP8 tensors;
-    other kinds hold the bytes as uint8. `centered` makes it a LayerNorm, `power_of_two` rounds each computed scale up
-    to one, and `normalized_out` receives the unquantised y. MXFP8 is `block_size=32` with a `scale_format` of "e8m0",
-    or of "e8m0_tiled" for the layout that a GEMM reads.
+        y = rms_norm(x, weight, bias), or that of total = x + residual
+        data = y / scale, rounded to FP8
+
+    Returns:
+        Quantized(data, scale, total). data has x's shape, and is uint8 unless x is a torch tensor. total is
+        None without a residual.
+
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> data, scale, _ = cupy_rmsnorm.rms_norm_fp8(cp.ones((4, 256), cp.float32), block_size=128)
+        >>> data.shape, scale.shape
+        ((4, 256), (4, 2))
     """
     options = checked_options(
         axis=axis, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,

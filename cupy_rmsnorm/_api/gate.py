@@ -1,6 +1,8 @@
 """The gated norm."""
 
 from .._arrays.request import ArrayRequest, answered, backward, forward
+from .._help.arrays import ARRAYS, BACKWARD
+from .._help.docstrings import documented
 from .._spec.options import Activation, Rounding
 from .._spec.results import (
     Array,
@@ -10,13 +12,27 @@ from .annotations import AnyArray, Axis, DType
 
 
 # fmt: off
+@documented(ARRAYS)
 @answered
 def gated_rms_norm(
     x: Array, gate: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
     weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, activation: Activation = "silu",
     gate_first: bool = False, out: AnyArray = None,
 ) -> ArrayRequest[Array]:
-    """rms_norm(x) · act(gate), or with `gate_first` rms_norm(x · act(gate)). `activation` is "silu" or "sigmoid"."""
+    """RMSNorm with a gate, as in Mamba.
+
+        y = rms_norm(x, weight, bias) · act(gate)
+        y = rms_norm(x · act(gate), weight, bias)      with gate_first
+
+    Returns:
+        y, with x's shape.
+
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> x = cp.asarray([[1.0, 7.0]])
+        >>> cupy_rmsnorm.gated_rms_norm(x, cp.zeros((1, 2)), activation="sigmoid").round(3).tolist()
+        [[0.1, 0.7]]
+    """
     return forward(
         ("y",), {"x": x, "gate": gate, "weight": weight, "bias": bias, "y": out},
         axis=axis, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
@@ -24,13 +40,22 @@ def gated_rms_norm(
     )
 
 
+@documented(ARRAYS)
 @answered
 def gated_rms_norm_forward(
     x: Array, gate: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
     weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, activation: Activation = "silu",
     gate_first: bool = False, out: AnyArray = None,
 ) -> ArrayRequest[tuple[Array, Array]]:
-    """`gated_rms_norm`, returning (y, rstd)."""
+    """`gated_rms_norm`, which also returns what `gated_rms_norm_backward` needs.
+
+        y = rms_norm(x, weight, bias) · act(gate)
+        y = rms_norm(x · act(gate), weight, bias)      with gate_first
+
+    Returns:
+        (y, rstd). rstd is 1 / sqrt(mean square + eps), in float32, or in float64 for a float64 x. It has
+        x's shape without the reduced axes.
+    """
     return forward(
         ("y", "rstd"), {"x": x, "gate": gate, "weight": weight, "bias": bias, "y": out},
         axis=axis, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
@@ -38,6 +63,7 @@ def gated_rms_norm_forward(
     )
 
 
+@documented(ARRAYS | BACKWARD)
 @answered
 def gated_rms_norm_backward(
     dy: AnyArray, x: Array, gate: AnyArray, rstd: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *,
@@ -45,7 +71,15 @@ def gated_rms_norm_backward(
     gate_first: bool = False, out: AnyArray = None,
     eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[GatedGradients[Array]]:
-    """The gradients of `gated_rms_norm`."""
+    """The gradients of `gated_rms_norm`. Pass it the arrays and the options that `gated_rms_norm_forward` had.
+
+        y = rms_norm(x, weight, bias) · act(gate)
+        y = rms_norm(x · act(gate), weight, bias)      with gate_first
+
+    Returns:
+        GatedGradients(dx, dgate, dweight, dbias). Each has the shape of what it is the gradient of, and is
+        None if that is.
+    """
     return backward(
         GatedGradients, {"x": x, "dy": dy, "gate": gate, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, activation=activation, gate_first=gate_first,

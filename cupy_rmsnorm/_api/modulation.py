@@ -3,6 +3,8 @@
 from typing import Any
 
 from .._arrays.request import ArrayRequest, answered, backward, forward
+from .._help.arrays import ARRAYS, BACKWARD
+from .._help.docstrings import documented
 from .._spec.options import Rounding
 from .._spec.results import (
     AddModulatedGradients,
@@ -13,16 +15,26 @@ from .annotations import AnyArray, Axis, DType
 
 
 # fmt: off
+@documented(ARRAYS)
 @answered
 def modulated_norm(
     x: Array, scale: AnyArray, shift: AnyArray = None, weight: AnyArray = None, bias: AnyArray = None, *,
     centered: bool = False, stepwise: bool = False, axis: Axis = -1, eps: float = 1e-6, weight_offset: float = 0.0,
     rounding: Rounding = "once", out_dtype: DType = None, out: AnyArray = None,
 ) -> ArrayRequest[Array]:
-    """rms_norm(x, weight, bias) · (1 + scale) + shift, or with `centered` the same of `layer_norm`.
+    """A norm with a scale and a shift, as in AdaLN.
 
-    scale and shift broadcast against x as a weight does, for each sample or each token, and either may be None.
-    `stepwise` rounds the norm and each later step as eager code does.
+        y = rms_norm(x, weight, bias) · (1 + scale) + shift
+
+    Returns:
+        y, with x's shape.
+
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> x = cp.asarray([[1.0, 7.0]])
+        >>> scale, shift = cp.ones(2), cp.full(2, 10.0)
+        >>> cupy_rmsnorm.modulated_norm(x, scale, shift).round(3).tolist()
+        [[10.4, 12.8]]
     """
     return forward(
         ("y",), {"x": x, "gain": scale, "shift": shift, "weight": weight, "bias": bias, "y": out},
@@ -31,13 +43,22 @@ def modulated_norm(
     )
 
 
+@documented(ARRAYS)
 @answered
 def modulated_norm_forward(
     x: Array, scale: AnyArray, shift: AnyArray = None, weight: AnyArray = None, bias: AnyArray = None, *,
     centered: bool = False, stepwise: bool = False, axis: Axis = -1, eps: float = 1e-6, weight_offset: float = 0.0,
     rounding: Rounding = "once", out_dtype: DType = None, out: AnyArray = None,
 ) -> ArrayRequest[tuple[Array, Any, Array]]:
-    """`modulated_norm`, returning (y, mean, rstd). The mean is None unless `centered`."""
+    """`modulated_norm`, which also returns what `modulated_norm_backward` needs.
+
+        y = rms_norm(x, weight, bias) · (1 + scale) + shift
+
+    Returns:
+        (y, mean, rstd). rstd is 1 / sqrt(mean square + eps), in float32, or in float64 for a float64 x. It
+        has x's shape without the reduced axes, and so has the mean. The mean is None unless the norm is
+        centred.
+    """
     return forward(
         ("y", "mean", "rstd"), {"x": x, "gain": scale, "shift": shift, "weight": weight, "bias": bias, "y": out},
         axis=axis, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype, centered=centered,
@@ -45,6 +66,7 @@ def modulated_norm_forward(
     )
 
 
+@documented(ARRAYS | BACKWARD)
 @answered
 def modulated_norm_backward(
     dy: AnyArray, x: Array, mean: AnyArray, rstd: AnyArray, scale: AnyArray, shift: AnyArray = None,
@@ -52,7 +74,14 @@ def modulated_norm_backward(
     weight_offset: float = 0.0, rounding: Rounding = "once", out: AnyArray = None,
     eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[ModulatedGradients[Array]]:
-    """The gradients of `modulated_norm`."""
+    """The gradients of `modulated_norm`. Pass it the arrays and the options that `modulated_norm_forward` had.
+
+        y = rms_norm(x, weight, bias) · (1 + scale) + shift
+
+    Returns:
+        ModulatedGradients(dx, dscale, dshift, dweight, dbias). Each has the shape of what it is the
+        gradient of, and is None if that is.
+    """
     return backward(
         ModulatedGradients,
         {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "gain": scale, "shift": shift, "weight": weight, "bias": bias},
@@ -61,6 +90,7 @@ def modulated_norm_backward(
     )
 
 
+@documented(ARRAYS)
 @answered
 def add_modulated_norm(
     x: Array, residual: AnyArray, scale: AnyArray = None, shift: AnyArray = None, weight: AnyArray = None,
@@ -68,9 +98,13 @@ def add_modulated_norm(
     eps: float = 1e-6, weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None,
     residual_dtype: DType = None, out: AnyArray = None, residual_out: AnyArray = None,
 ) -> ArrayRequest[tuple[Array, Array]]:
-    """(y, total), where total = residual + x_scale · x and y = modulated_norm(total), in one pass.
+    """A residual add and the modulated norm of its sum, in one pass.
 
-    x_scale broadcasts as the scale does. The dtypes and the outputs are those of `add_rms_norm`.
+        total = residual + x_scale · x
+        y = rms_norm(total, weight, bias) · (1 + scale) + shift
+
+    Returns:
+        (y, total), each with x's shape.
     """
     parameters = {"gain": scale, "shift": shift, "weight": weight, "bias": bias, "x_scale": x_scale}
     return forward(
@@ -80,6 +114,7 @@ def add_modulated_norm(
     )
 
 
+@documented(ARRAYS)
 @answered
 def add_modulated_norm_forward(
     x: Array, residual: AnyArray, scale: AnyArray = None, shift: AnyArray = None, weight: AnyArray = None,
@@ -87,7 +122,16 @@ def add_modulated_norm_forward(
     eps: float = 1e-6, weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None,
     residual_dtype: DType = None, out: AnyArray = None, residual_out: AnyArray = None,
 ) -> ArrayRequest[tuple[Array, Array, Any, Array]]:
-    """`add_modulated_norm`, returning (y, total, mean, rstd). The mean is None unless `centered`."""
+    """`add_modulated_norm`, which also returns what `add_modulated_norm_backward` needs.
+
+        total = residual + x_scale · x
+        y = rms_norm(total, weight, bias) · (1 + scale) + shift
+
+    Returns:
+        (y, total, mean, rstd). rstd is 1 / sqrt(mean square + eps), in float32, or in float64 for a float64
+        x. It has x's shape without the reduced axes, and so has the mean. The mean is None unless the norm
+        is centred.
+    """
     parameters = {"gain": scale, "shift": shift, "weight": weight, "bias": bias, "x_scale": x_scale}
     return forward(
         ("y", "total", "mean", "rstd"), {"x": x, "residual": residual, **parameters, "y": out, "total": residual_out},
@@ -96,6 +140,7 @@ def add_modulated_norm_forward(
     )
 
 
+@documented(ARRAYS | BACKWARD, x="the forward's x, which is needed only with an x_scale.")
 @answered
 def add_modulated_norm_backward(
     dy: AnyArray, dtotal: AnyArray, total: Array, mean: AnyArray, rstd: AnyArray, scale: AnyArray = None,
@@ -104,9 +149,15 @@ def add_modulated_norm_backward(
     weight_offset: float = 0.0, rounding: Rounding = "once", dx_dtype: DType = None, out: AnyArray = None,
     eps: float = 1e-6, out_dtype: DType = None, residual_dtype: DType = None,
 ) -> ArrayRequest[AddModulatedGradients[Array]]:
-    """The gradients of `add_modulated_norm`. Pass None as dy or dtotal for an output that went unused.
+    """The gradients of `add_modulated_norm`. Pass it the arrays and the options that its forward had.
 
-    With an x_scale it needs the forward's x too. dx has `dx_dtype` (default: that of x, of dy or of the total).
+        total = residual + x_scale · x
+        y = rms_norm(total, weight, bias) · (1 + scale) + shift
+
+    Returns:
+        AddModulatedGradients(dx, dresidual, dscale, dshift, dweight, dbias, dx_scale). Each has the shape
+        of what it is the gradient of, and is None if that is. dx and dresidual are one array if their
+        dtypes agree and there is no x_scale.
     """
     parameters = {"gain": scale, "shift": shift, "weight": weight, "bias": bias, "x_scale": x_scale}
     return backward(

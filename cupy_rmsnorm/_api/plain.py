@@ -1,6 +1,8 @@
 """The norms alone."""
 
 from .._arrays.request import ArrayRequest, answered, backward, forward
+from .._help.arrays import ARRAYS, BACKWARD
+from .._help.docstrings import documented
 from .._spec.options import PostActivation, Rounding
 from .._spec.results import (
     Array,
@@ -10,25 +12,25 @@ from .annotations import AnyArray, Axis, DType
 
 
 # fmt: off
+@documented(ARRAYS)
 @answered
 def rms_norm(
     x: Array, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
     weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, out: AnyArray = None,
     post_activation: PostActivation | None = None,
 ) -> ArrayRequest[Array]:
-    """y = x / sqrt(mean(x², axis) + eps) · (weight + weight_offset) + bias.
+    """RMSNorm.
 
-    Args:
-        x: float16, bfloat16, float32 or float64, with any strides.
-        weight, bias: along the reduced axes, or of a higher rank that broadcasts against x; any float dtype.
-        axis: the axes reduced, as in NumPy.
-        rounding: "once" rounds only y. "before_weight" also rounds the normalised x, as Llama's code does.
-        out_dtype: y's dtype; x's by default.
-        out: where to write y. It may be x itself.
-        post_activation: "silu" applies that to the result, before it is rounded.
+        y = x / sqrt(mean(x², axis) + eps) · (weight + weight_offset) + bias
 
     Returns:
-        `out` if given, else x's kind of array.
+        y, with x's shape.
+
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> x = cp.asarray([[1.0, 7.0]])
+        >>> cupy_rmsnorm.rms_norm(x, cp.asarray([10.0, 10.0])).round(3).tolist()
+        [[2.0, 14.0]]
     """
     return forward(
         ("y",), {"x": x, "weight": weight, "bias": bias, "y": out},
@@ -37,13 +39,21 @@ def rms_norm(
     )
 
 
+@documented(ARRAYS)
 @answered
 def rms_norm_forward(
     x: Array, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
     weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, out: AnyArray = None,
     post_activation: PostActivation | None = None,
 ) -> ArrayRequest[tuple[Array, Array]]:
-    """`rms_norm`, returning (y, rstd). rstd has x's shape without the reduced axes, and is what backward needs."""
+    """`rms_norm`, which also returns what `rms_norm_backward` needs.
+
+        y = x / sqrt(mean(x², axis) + eps) · (weight + weight_offset) + bias
+
+    Returns:
+        (y, rstd). rstd is the reciprocal of the root in the formula, in float32, or in float64 for a
+        float64 x. It has x's shape without the reduced axes.
+    """
     return forward(
         ("y", "rstd"), {"x": x, "weight": weight, "bias": bias, "y": out},
         axis=axis, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
@@ -51,6 +61,7 @@ def rms_norm_forward(
     )
 
 
+@documented(ARRAYS | BACKWARD)
 @answered
 def rms_norm_backward(
     dy: AnyArray, x: Array, rstd: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1,
@@ -58,9 +69,20 @@ def rms_norm_backward(
     out: AnyArray = None,
     eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[Gradients[Array]]:
-    """The gradients of `rms_norm`, each with its argument's shape and dtype.
+    """The gradients of `rms_norm`. Pass it the arrays and the options that `rms_norm_forward` had.
 
-    `out` is where to write them: an earlier result, a tuple like one with None for any to allocate, or an array for dx.
+        y = x / sqrt(mean(x², axis) + eps) · (weight + weight_offset) + bias
+
+    Returns:
+        Gradients(dx, dweight, dbias). Each has the shape of what it is the gradient of, and is None if that
+        is.
+
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> x, weight = cp.asarray([[1.0, 7.0]]), cp.ones(2)
+        >>> y, rstd = cupy_rmsnorm.rms_norm_forward(x, weight)
+        >>> cupy_rmsnorm.rms_norm_backward(cp.ones_like(y), x, rstd, weight).dweight.round(3).tolist()
+        [0.2, 1.4]
     """
     return backward(
         Gradients, {"x": x, "dy": dy, "rstd": rstd, "weight": weight, "bias": bias},
@@ -70,13 +92,26 @@ def rms_norm_backward(
     )
 
 
+@documented(ARRAYS)
 @answered
 def layer_norm(
     x: Array, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
     weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, out: AnyArray = None,
     post_activation: PostActivation | None = None,
 ) -> ArrayRequest[Array]:
-    """`rms_norm` of x minus its mean. The variance is taken about the mean, so a large mean does not cancel it."""
+    """LayerNorm.
+
+        y = (x - mean(x, axis)) / sqrt(var(x, axis) + eps) · (weight + weight_offset) + bias
+
+    Returns:
+        y, with x's shape.
+
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> x = cp.asarray([[1.0, 7.0]])
+        >>> cupy_rmsnorm.layer_norm(x).round(3).tolist()
+        [[-1.0, 1.0]]
+    """
     return forward(
         ("y",), {"x": x, "weight": weight, "bias": bias, "y": out},
         axis=axis, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype, centered=True,
@@ -84,13 +119,21 @@ def layer_norm(
     )
 
 
+@documented(ARRAYS)
 @answered
 def layer_norm_forward(
     x: Array, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
     weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, out: AnyArray = None,
     post_activation: PostActivation | None = None,
 ) -> ArrayRequest[tuple[Array, Array, Array]]:
-    """`layer_norm`, returning (y, mean, rstd)."""
+    """`layer_norm`, which also returns what `layer_norm_backward` needs.
+
+        y = (x - mean(x, axis)) / sqrt(var(x, axis) + eps) · (weight + weight_offset) + bias
+
+    Returns:
+        (y, mean, rstd). rstd is the reciprocal of the root in the formula, in float32, or in float64 for a
+        float64 x. It has x's shape without the reduced axes, and so has the mean.
+    """
     return forward(
         ("y", "mean", "rstd"), {"x": x, "weight": weight, "bias": bias, "y": out},
         axis=axis, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype, centered=True,
@@ -98,6 +141,7 @@ def layer_norm_forward(
     )
 
 
+@documented(ARRAYS | BACKWARD)
 @answered
 def layer_norm_backward(
     dy: AnyArray, x: Array, mean: AnyArray, rstd: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *,
@@ -105,7 +149,14 @@ def layer_norm_backward(
     post_activation: PostActivation | None = None, out: AnyArray = None,
     eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[Gradients[Array]]:
-    """The gradients of `layer_norm`."""
+    """The gradients of `layer_norm`. Pass it the arrays and the options that `layer_norm_forward` had.
+
+        y = (x - mean(x, axis)) / sqrt(var(x, axis) + eps) · (weight + weight_offset) + bias
+
+    Returns:
+        Gradients(dx, dweight, dbias). Each has the shape of what it is the gradient of, and is None if that
+        is.
+    """
     return backward(
         Gradients, {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, centered=True,

@@ -1,6 +1,8 @@
 """The norm with a rotary embedding."""
 
 from .._arrays.request import ArrayRequest, answered, backward, forward
+from .._help.arrays import ARRAYS, BACKWARD
+from .._help.docstrings import documented
 from .._spec.options import Rounding
 from .._spec.results import (
     Array,
@@ -10,6 +12,7 @@ from .annotations import AnyArray, Axis, DType
 
 
 # fmt: off
+@documented(ARRAYS)
 @answered
 def rotary_rms_norm(
     x: Array, cos: AnyArray, sin: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *,
@@ -17,16 +20,20 @@ def rotary_rms_norm(
     eps: float = 1e-6, weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None,
     out: AnyArray = None, rotate_first: bool = False,
 ) -> ArrayRequest[Array]:
-    """`rms_norm`, then the rotary embedding along x's last axis: a pair (a, b) becomes (a, b) · cos + (-b, a) · sin.
+    """RMSNorm, and then the rotary embedding along the last axis, which must be reduced.
 
-    Args:
-        cos, sin: of any float dtype and strides. But for their last axis they broadcast against x. Their width is
-            `rotary_dim`, or half of it for one entry a pair.
-        interleaved: whether pairs are neighbours, and not (i, i + rotary_dim / 2).
-        rotary_dim: how many columns rotate; by default the tables' width. The rest pass.
-        stepwise: round the norm and each later step as eager code does.
-        axis: must include the last. (-2, -1) normalises across heads.
-        rotate_first: rotate x, and then normalise it.
+        n = x / sqrt(mean(x², axis) + eps) · (weight + weight_offset) + bias
+        each pair (a, b) of n's columns becomes (a, b) · cos + (-b, a) · sin
+
+    Returns:
+        y, with x's shape.
+
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> x = cp.asarray([[1.0, 7.0]])
+        >>> cos, sin = cp.zeros(2), cp.ones(2)  # a quarter of a turn
+        >>> cupy_rmsnorm.rotary_rms_norm(x, cos, sin).round(3).tolist()
+        [[-1.4, 0.2]]
     """
     return forward(
         ("y",), {"x": x, "cos": cos, "sin": sin, "weight": weight, "bias": bias, "y": out},
@@ -35,6 +42,7 @@ def rotary_rms_norm(
     )
 
 
+@documented(ARRAYS)
 @answered
 def rotary_rms_norm_forward(
     x: Array, cos: AnyArray, sin: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *,
@@ -42,7 +50,15 @@ def rotary_rms_norm_forward(
     eps: float = 1e-6, weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None,
     out: AnyArray = None, rotate_first: bool = False,
 ) -> ArrayRequest[tuple[Array, Array]]:
-    """`rotary_rms_norm`, returning (y, rstd)."""
+    """`rotary_rms_norm`, which also returns what `rotary_rms_norm_backward` needs.
+
+        n = x / sqrt(mean(x², axis) + eps) · (weight + weight_offset) + bias
+        each pair (a, b) of n's columns becomes (a, b) · cos + (-b, a) · sin
+
+    Returns:
+        (y, rstd). rstd is the reciprocal of the root in the formula, in float32, or in float64 for a
+        float64 x. It has x's shape without the reduced axes.
+    """
     return forward(
         ("y", "rstd"), {"x": x, "cos": cos, "sin": sin, "weight": weight, "bias": bias, "y": out},
         axis=axis, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
@@ -50,6 +66,7 @@ def rotary_rms_norm_forward(
     )
 
 
+@documented(ARRAYS | BACKWARD)
 @answered
 def rotary_rms_norm_backward(
     dy: AnyArray, x: Array, cos: AnyArray, sin: AnyArray, rstd: AnyArray, weight: AnyArray = None,
@@ -58,7 +75,15 @@ def rotary_rms_norm_backward(
     rotate_first: bool = False,
     eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[Gradients[Array]]:
-    """The gradients of `rotary_rms_norm`. The tables have none."""
+    """The gradients of `rotary_rms_norm`. Pass it the arrays and the options that its forward had.
+
+        n = x / sqrt(mean(x², axis) + eps) · (weight + weight_offset) + bias
+        each pair (a, b) of n's columns becomes (a, b) · cos + (-b, a) · sin
+
+    Returns:
+        Gradients(dx, dweight, dbias). Each has the shape of what it is the gradient of, and is None if that
+        is. The tables have no gradient.
+    """
     return backward(
         Gradients, {"x": x, "dy": dy, "cos": cos, "sin": sin, "rstd": rstd, "weight": weight, "bias": bias},
         axis=axis, weight_offset=weight_offset, rounding=rounding, interleaved=interleaved, rotary_dim=rotary_dim,

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from .._arrays.copies import copy_of
+from .._help.docstrings import documented
 from .._spec.options import one_of
 from . import gate, groups, modulation, plain, residual, rotation
 
@@ -34,17 +35,29 @@ _PAIRS = {function: pair for module in _MODULES for function, pair in _pairs_in(
 _READ_ARRAYS = ("x", "total", "gate", "cos", "sin", "weight", "bias", "scale", "x_scale")  # backward's parameters
 
 
+@documented(
+    {},
+    function="an array function that has a gradient, such as rms_norm, or a functools.partial of one.",
+    args="its arrays.",
+    copy="has backward keep copies of the arrays that it reads, so that the arguments and the total may be changed "
+    "in place. With False it keeps the arrays themselves, which must then not change until it has run.",
+    kwargs="its options, but for the arrays to write into.",
+)
 def vjp(
     function: Callable[..., Any], /, *args: Any, copy: bool = True, **kwargs: Any
 ) -> tuple[Any, Callable[..., Any]]:
-    """(function(*args, **kwargs), backward), where `backward(dy)` gives the gradients with the same options.
+    """Calls an array function, and returns its result together with its backward.
 
-    `function` is one of the array functions, such as `rms_norm`, or a `functools.partial` of one. The gradients are
-    those that its `_backward` returns, and `backward` takes that one's `out`. After a residual add the result is
-    (y, total), and the call is `backward(dy, dtotal)`, with None for one that went unused.
+    Returns:
+        (result, backward). backward(dy, out=None) gives the gradients, as the function's `_backward` does.
+        After a residual add the result is (y, total) and the call is backward(dy, dtotal), with None for
+        one that went unused.
 
-    `backward` keeps copies of the arrays that it reads, so the arguments and the total may be changed in place. With
-    `copy=False` it keeps those arrays themselves, which must then not change until it has run.
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> y, backward = cupy_rmsnorm.vjp(cupy_rmsnorm.rms_norm, cp.asarray([[1.0, 7.0]]), cp.ones(2))
+        >>> backward(cp.ones_like(y)).dweight.round(3).tolist()
+        [0.2, 1.4]
     """
     copy = one_of("copy", copy, (False, True))
     while isinstance(function, functools.partial):

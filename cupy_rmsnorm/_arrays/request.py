@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, get_args
 
+from .._help.docstrings import set_signature
 from .._spec.operands import ARGUMENTS, OPERANDS
 from .._spec.options import Options, backward_options, checked_options
 from . import forwards
@@ -103,4 +105,7 @@ def answered(ask: Callable[_P, ArrayRequest[_R]]) -> Callable[_P, _R]:
             forwards.remember(options, arrays, found)
         return request.returned(found)
 
+    signature = inspect.signature(ask)
+    (answer,) = get_args(signature.return_annotation)
+    set_signature(function, signature.replace(return_annotation=answer))
     return function

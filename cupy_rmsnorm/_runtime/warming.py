@@ -14,12 +14,23 @@ from .devices import Device, clear_caches
 _open: list[tuple[ThreadPoolExecutor, dict[tuple[Device, Variant], Future[object]]]] = []
 
 
-@contextlib.contextmanager
-def warm_up() -> Iterator[None]:
-    """In here each call, forward or backward and on any thread, also compiles what any other row count would need.
+def warm_up() -> contextlib.AbstractContextManager[None]:
+    """Compiles at the start the kernels that other numbers of rows would need later.
 
-    The compilations run in parallel with each other and with the calls, and leaving waits for them.
+    Returns:
+        A context manager. Inside it each call, forward or backward and on any thread, also compiles what any other
+        row count would need. The compilations run in parallel with the calls, and leaving waits for them.
+
+    Example:
+        >>> import cupy as cp, cupy_rmsnorm
+        >>> with cupy_rmsnorm.warm_up():
+        ...     y = cupy_rmsnorm.rms_norm(cp.ones((8, 64), cp.float32))
     """
+    return _warming_up()
+
+
+@contextlib.contextmanager
+def _warming_up() -> Iterator[None]:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16), "cupy_rmsnorm-compile") as pool:
         started: dict[tuple[Device, Variant], Future[object]] = {}
         _open.append(session := (pool, started))

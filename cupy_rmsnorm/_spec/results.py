@@ -3,16 +3,31 @@
 import sys
 from typing import Generic, TypeVar
 
+from .._help.docstrings import documented
+
 if sys.version_info >= (3, 11):
     from typing import NamedTuple
 else:
     from typing_extensions import NamedTuple
 
+_FIELDS = {
+    "dx": "the gradient of x, with its shape.",
+    "dresidual": "the gradient of the residual, with its shape.",
+    "dgate": "the gradient of the gate, with its shape.",
+    **{
+        f"d{name}": f"the gradient of the {name}, with its shape and dtype, or None if there was none."
+        for name in ("weight", "bias", "scale", "shift", "x_scale")
+    },
+    "data": "the FP8 values, with x's shape.",
+    "scale": "the one that was given, or one for each row or block.",
+    "total": "x + residual, or None if there was no residual.",
+}
+
 Array = TypeVar("Array")  # x's kind: CuPy, NumPy or DLPack
 
 
 class Gradients(NamedTuple, Generic[Array]):
-    """An absent parameter's gradient is None."""
+    """What the backward of a plain norm, a GroupNorm or a norm with a rotation returns."""
 
     dx: Array
     dweight: Array | None
@@ -20,7 +35,7 @@ class Gradients(NamedTuple, Generic[Array]):
 
 
 class AddGradients(NamedTuple, Generic[Array]):
-    """dx and dresidual hold the same values, and are one array when their dtypes agree."""
+    """What the backward of a residual add and its norm returns. dx is dresidual if their dtypes agree."""
 
     dx: Array
     dresidual: Array
@@ -29,6 +44,8 @@ class AddGradients(NamedTuple, Generic[Array]):
 
 
 class GatedGradients(NamedTuple, Generic[Array]):
+    """What `gated_rms_norm_backward` returns."""
+
     dx: Array
     dgate: Array
     dweight: Array | None
@@ -36,6 +53,8 @@ class GatedGradients(NamedTuple, Generic[Array]):
 
 
 class ModulatedGradients(NamedTuple, Generic[Array]):
+    """What `modulated_norm_backward` returns."""
+
     dx: Array
     dscale: Array | None
     dshift: Array | None
@@ -44,7 +63,7 @@ class ModulatedGradients(NamedTuple, Generic[Array]):
 
 
 class AddModulatedGradients(NamedTuple, Generic[Array]):
-    """Without an x_scale, dx and dresidual are one array when their dtypes agree."""
+    """What `add_modulated_norm_backward` returns. Without an x_scale, dx is dresidual if their dtypes agree."""
 
     dx: Array
     dresidual: Array
@@ -56,7 +75,7 @@ class AddModulatedGradients(NamedTuple, Generic[Array]):
 
 
 class Quantized(NamedTuple, Generic[Array]):
-    """data * scale restores y. total is None without a residual."""
+    """What `rms_norm_fp8` returns. data · scale restores y."""
 
     data: Array
     scale: Array
@@ -65,3 +84,4 @@ class Quantized(NamedTuple, Generic[Array]):
 
 for _kind in (Gradients, AddGradients, GatedGradients, ModulatedGradients, AddModulatedGradients, Quantized):
     _kind.__module__ = "cupy_rmsnorm"
+    documented(_FIELDS)(_kind)

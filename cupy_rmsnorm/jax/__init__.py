@@ -5,7 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from .. import _api
+from .._help.docstrings import result_with, set_signature, text_for_namesake
 from . import _version  # noqa: F401  (it must refuse an old JAX before anything else fails on one)
 from ._launch import export_checks
 from ._primitives import normalize
@@ -37,8 +40,11 @@ def _adapted(of_arrays: Any) -> Callable[..., Any]:
         request = of_arrays.__wrapped__(*args, **kwargs)
         return request.returned(normalize(request.options, request.arrays, request.results))
 
-    function.__doc__ = f"`cupy_rmsnorm.{name}` on JAX arrays, which may be traced."
-    vars(function)["__signature__"] = inspect.Signature([p for each, p in parameters.items() if each not in outs])
+    function.__doc__ = text_for_namesake(
+        of_arrays, f"`cupy_rmsnorm.{name}` on JAX arrays, which may be traced.", lists_outputs=False
+    )
+    inputs = [parameter for each, parameter in parameters.items() if each not in outs]
+    set_signature(function, inspect.Signature(inputs, return_annotation=result_with(of_arrays, jax.Array)))
     return function
 
 

@@ -29,7 +29,12 @@ _problems, _launchers = devices.Cache(), devices.Cache()
 
 
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
-    """What `jax.export.export` needs as `disabled_checks`, since it refuses custom calls that it does not know."""
+    """For exporting a program that calls these norms.
+
+    Returns:
+        What `jax.export.export` needs as `disabled_checks`, since it refuses custom calls that it does not
+        know.
+    """
     return (jax.export.DisabledSafetyCheck.custom_call(TARGET),)
 
 

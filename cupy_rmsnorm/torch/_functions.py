@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._help.arrays import FP8
+from .._help.docstrings import documented
+from .._help.tensors import TENSORS
 from .._spec.e8m0 import as_bytes, as_e8m0
 from .._spec.options import Activation, Fp8Format, PostActivation, Rounding, ScaleFormat
 from .._spec.results import Quantized
@@ -17,7 +20,12 @@ Shape = int | Sequence[int]
 
 
 def decompositions() -> dict[Any, Callable[..., Sequence[Tensor]]]:
-    """For `ExportedProgram.run_decompositions`: the result runs without this package."""
+    """For running an exported program without this package.
+
+    Returns:
+        A table for `ExportedProgram.run_decompositions`, which puts torch's own operations in place of
+        ours.
+    """
     return {operators.run: operators.decomposition, **scripting.TRANSLATORS}
 
 
@@ -27,17 +35,25 @@ def _require(name: str, tensor: Tensor | None) -> None:
 
 
 # fmt: off
+@documented(TENSORS)
 def rms_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None, *,
     bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, axis: int | None = None,
     out: Tensor | None = None, post_activation: PostActivation | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.rms_norm`, with the options of `cupy_rmsnorm.rms_norm`.
+    """RMSNorm, with the arguments of `torch.nn.functional.rms_norm` and more. Autocast casts nothing.
 
-    `eps=None` is float32's epsilon (float64's for float64). Autocast casts nothing. `memory_efficient` saves the
-    output for backward in place of the input, which loses information where the weight is near zero. `axis` is where
-    `normalized_shape` starts: 1 for the channels of NCHW. `out` may be given where no gradient is needed.
+        y = input / sqrt(mean(input²) + eps) · (weight + weight_offset) + bias
+
+    Returns:
+        y, with the input's shape.
+
+    Example:
+        >>> import torch, cupy_rmsnorm.torch as ours
+        >>> x = torch.tensor([[1.0, 7.0]])
+        >>> ours.rms_norm(x, (2,), torch.tensor([10.0, 10.0]), eps=1e-6)
+        tensor([[ 2.0000, 14.0000]])
     """
     norm = plain_norm(
         normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, RMS, axis, post_activation
@@ -45,24 +61,49 @@ def rms_norm(
     return (normalize(norm, input, weight, bias) if out is None else normalize(norm, input, weight, bias, y=out))[0]
 
 
+@documented(TENSORS)
 def layer_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, bias: Tensor | None = None,
     eps: float = 1e-5, *, weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: torch.dtype | None = None,
     memory_efficient: bool = False, axis: int | None = None, out: Tensor | None = None,
     post_activation: PostActivation | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.layer_norm`, with the options of `rms_norm`."""
+    """LayerNorm, with the arguments of `torch.nn.functional.layer_norm` and more.
+
+        y = (input - mean(input)) / sqrt(var(input) + eps) · (weight + weight_offset) + bias
+
+    Returns:
+        y, with the input's shape.
+
+    Example:
+        >>> import torch, cupy_rmsnorm.torch as ours
+        >>> x = torch.tensor([[1.0, 7.0]])
+        >>> ours.layer_norm(x, (2,))
+        tensor([[-1.0000,  1.0000]])
+    """
     norm = plain_norm(
         normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, CENTERED, axis, post_activation
     )
     return (normalize(norm, input, weight, bias) if out is None else normalize(norm, input, weight, bias, y=out))[0]
 
 
+@documented(
+    TENSORS,
+    input="a floating tensor of the shape (N, C, ...).",
+    weight="has the shape (C,), or is None.",
+)
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
     post_activation: PostActivation | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.group_norm`, with SiLU after it if asked for. A channels-last input keeps its layout."""
+    """GroupNorm, with the arguments of `torch.nn.functional.group_norm`, and SiLU after it if asked for.
+
+        y = (input - mean) / sqrt(var + eps) · weight + bias
+        where mean and var are over one sample's group of channels, at all their positions
+
+    Returns:
+        y, with the input's shape. A channels-last input keeps its layout.
+    """
     if not isinstance(input, (Tensor, torch.fx.Proxy)):
         raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
     if isinstance(input, Tensor) and (input.is_nested or input.ndim < 2):
@@ -73,16 +114,26 @@ def group_norm(
     return normalize(norm, input, weight, bias)[0]
 
 
+@documented(TENSORS)
 def add_rms_norm(
     input: Tensor, residual: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None,
     *, bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, residual_dtype: torch.dtype | None = None,
     out: Tensor | None = None, residual_out: Tensor | None = None, axis: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """(y, total), where total = input + residual and y = rms_norm(total), in one pass.
+    """A residual add and the RMSNorm of its sum, in one pass.
 
-    total has `residual_dtype` (default: the residual's) and y has input's dtype by default. `out` and
-    `residual_out` may be given where no gradient is needed, and may be the inputs themselves.
+        total = input + residual
+        y = total / sqrt(mean(total²) + eps) · (weight + weight_offset) + bias
+
+    Returns:
+        (y, total), each with the input's shape.
+
+    Example:
+        >>> import torch, cupy_rmsnorm.torch as ours
+        >>> y, total = ours.add_rms_norm(torch.tensor([[1.0, 3.0]]), torch.tensor([[0.0, 4.0]]), (2,))
+        >>> y, total
+        (tensor([[0.2000, 1.4000]]), tensor([[1., 7.]]))
     """
     _require("residual", residual)
     norm = added_norm(
@@ -92,13 +143,21 @@ def add_rms_norm(
     return y, total
 
 
+@documented(TENSORS)
 def add_layer_norm(
     input: Tensor, residual: Tensor, normalized_shape: Shape, weight: Tensor | None = None, bias: Tensor | None = None,
     eps: float = 1e-5, *, weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, residual_dtype: torch.dtype | None = None,
     out: Tensor | None = None, residual_out: Tensor | None = None, axis: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`add_rms_norm` with a `layer_norm`."""
+    """A residual add and the LayerNorm of its sum, in one pass.
+
+        total = input + residual
+        y = (total - mean(total)) / sqrt(var(total) + eps) · (weight + weight_offset) + bias
+
+    Returns:
+        (y, total), each with the input's shape.
+    """
     _require("residual", residual)
     norm = added_norm(
         normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, CENTERED, axis, residual_dtype
@@ -107,6 +166,7 @@ def add_layer_norm(
     return y, total
 
 
+@documented(TENSORS, memory_efficient="must be False here.")
 def rotary_rms_norm(
     input: Tensor, cos: Tensor, sin: Tensor, normalized_shape: Shape, weight: Tensor | None = None,
     eps: float | None = None, *, bias: Tensor | None = None, interleaved: bool = False, rotary_dim: int | None = None,
@@ -114,7 +174,16 @@ def rotary_rms_norm(
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, axis: int | None = None,
     out: Tensor | None = None, rotate_first: bool = False,
 ) -> Tensor:
-    """`cupy_rmsnorm.rotary_rms_norm` on tensors. It refuses `memory_efficient`, and a table that needs a gradient."""
+    """RMSNorm, and then the rotary embedding along the last axis, which must be reduced.
+
+        n = input / sqrt(mean(input²) + eps) · (weight + weight_offset) + bias
+        each pair (a, b) of n's columns becomes (a, b) · cos + (-b, a) · sin
+
+    It refuses a table that needs a gradient.
+
+    Returns:
+        y, with the input's shape.
+    """
     _require("cos", cos)
     _require("sin", sin)
     norm = norm_settings(
@@ -125,13 +194,20 @@ def rotary_rms_norm(
     return normalize(norm, input, weight, bias, cos=cos, sin=sin, y=out)[0]
 
 
+@documented(TENSORS, memory_efficient="must be False if there is a scale or a shift.")
 def modulated_norm(
     input: Tensor, scale: Tensor | None, shift: Tensor | None, normalized_shape: Shape, weight: Tensor | None = None,
     eps: float | None = None, *, bias: Tensor | None = None, centered: bool = False, stepwise: bool = False,
     weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: torch.dtype | None = None,
     memory_efficient: bool = False, axis: int | None = None, out: Tensor | None = None,
 ) -> Tensor:
-    """`cupy_rmsnorm.modulated_norm` on tensors. With a scale or a shift it refuses `memory_efficient`."""
+    """A norm with a scale and a shift, as in AdaLN.
+
+        y = rms_norm(input, weight, bias) · (1 + scale) + shift
+
+    Returns:
+        y, with the input's shape.
+    """
     norm = norm_settings(
         normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         memory_efficient=memory_efficient, centered=centered, axis=axis, stepwise=stepwise,
@@ -139,6 +215,7 @@ def modulated_norm(
     return normalize(norm, input, weight, bias, gain=scale, shift=shift, y=out)[0]
 
 
+@documented(TENSORS, memory_efficient="must be False if there is a scale, a shift or an x_scale.")
 def add_modulated_norm(
     input: Tensor, residual: Tensor, scale: Tensor | None, shift: Tensor | None, normalized_shape: Shape,
     weight: Tensor | None = None, eps: float | None = None, *, bias: Tensor | None = None,
@@ -147,7 +224,14 @@ def add_modulated_norm(
     residual_dtype: torch.dtype | None = None, axis: int | None = None, out: Tensor | None = None,
     residual_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """(y, total), where total = residual + x_scale · input and y = modulated_norm(total), in one pass."""
+    """A residual add and the modulated norm of its sum, in one pass.
+
+        total = residual + x_scale · input
+        y = rms_norm(total, weight, bias) · (1 + scale) + shift
+
+    Returns:
+        (y, total), each with the input's shape.
+    """
     _require("residual", residual)
     norm = norm_settings(
         normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
@@ -161,13 +245,21 @@ def add_modulated_norm(
     return y, total
 
 
+@documented(TENSORS, memory_efficient="must be False here.")
 def gated_rms_norm(
     input: Tensor, gate: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None, *,
     bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, activation: Activation = "silu",
     gate_first: bool = False,
 ) -> Tensor:
-    """rms_norm(input) · act(gate), or with `gate_first` rms_norm(input · act(gate)). It refuses `memory_efficient`."""
+    """RMSNorm with a gate, as in Mamba.
+
+        y = rms_norm(input, weight, bias) · act(gate)
+        y = rms_norm(input · act(gate), weight, bias)      with gate_first
+
+    Returns:
+        y, with the input's shape.
+    """
     _require("gate", gate)
     norm = norm_settings(
         normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
@@ -176,6 +268,7 @@ def gated_rms_norm(
     return normalize(norm, input, weight, bias, gate=gate)[0]
 
 
+@documented(TENSORS | FP8)
 def rms_norm_fp8(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None, *,
     bias: Tensor | None = None, residual: Tensor | None = None, scale: Tensor | None = None,
@@ -184,7 +277,14 @@ def rms_norm_fp8(
     scale_out: Tensor | None = None, residual_out: Tensor | None = None, centered: bool = False,
     power_of_two: bool = False, normalized_out: Tensor | None = None, scale_format: ScaleFormat = "float32",
 ) -> Quantized[Tensor]:
-    """`cupy_rmsnorm.rms_norm_fp8` on tensors, ready for `torch._scaled_mm`. It has no gradient."""
+    """RMSNorm with its result in FP8, ready for `torch._scaled_mm`. It has no gradient.
+
+        y = rms_norm(input, weight, bias), or that of total = input + residual
+        data = y / scale, rounded to FP8
+
+    Returns:
+        Quantized(data, scale, total). data has the input's shape, and total is None without a residual.
+    """
     norm = norm_settings(
         normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         residual_dtype=residual_dtype, fp8=fp8, block_size=block_size, centered=centered, power_of_two=power_of_two,

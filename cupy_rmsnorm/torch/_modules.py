@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from .._help.docstrings import documented
+from .._help.tensors import MODULES
 from .._spec.options import PostActivation, Rounding
 from . import _stored
 from ._dispatch.norm import NormSettings, added_norm, norm_settings, plain_norm
@@ -110,8 +112,20 @@ class _NormModule(torch.nn.Module):
 
 
 # fmt: off
+@documented(MODULES)
 class RMSNorm(_NormModule, torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm`, with the same state dict and the options of `rms_norm`. A fresh weight is 1 - offset."""
+    """`torch.nn.RMSNorm`, with the same state dict and more options. A fresh weight is 1 - weight_offset.
+
+        y = input / sqrt(mean(input²) + eps) · (weight + weight_offset) + bias
+
+    `module(x)` returns y, with x's shape. `module(x, residual)` returns (y, total), and normalises total = x +
+    residual.
+
+    Example:
+        >>> import torch, cupy_rmsnorm.torch as ours
+        >>> ours.RMSNorm(2)(torch.tensor([[1.0, 7.0]])).detach()
+        tensor([[0.2000, 1.4000]])
+    """
 
     __module__ = "cupy_rmsnorm.torch"
 
@@ -142,8 +156,15 @@ class RMSNorm(_NormModule, torch.nn.RMSNorm):
             return self._normalize(x, residual)
 
 
+@documented(MODULES)
 class LayerNorm(_NormModule, torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm`, with the same state dict and the options of `rms_norm`."""
+    """`torch.nn.LayerNorm`, with the same state dict and more options.
+
+        y = (input - mean(input)) / sqrt(var(input) + eps) · (weight + weight_offset) + bias
+
+    `module(x)` returns y, with x's shape. `module(x, residual)` returns (y, total), and normalises total = x +
+    residual.
+    """
 
     __module__ = "cupy_rmsnorm.torch"
     _centered = True
@@ -172,8 +193,15 @@ class LayerNorm(_NormModule, torch.nn.LayerNorm):
             return self._normalize(input, residual)
 
 
+@documented(MODULES)
 class GroupNorm(torch.nn.GroupNorm):
-    """`torch.nn.GroupNorm`, with the same state dict, and SiLU after it if asked for. TorchScript gets torch's own."""
+    """`torch.nn.GroupNorm`, with the same state dict, and SiLU after it if asked for.
+
+        y = (input - mean) / sqrt(var + eps) · weight + bias
+        where mean and var are over one sample's group of channels, at all their positions
+
+    `module(input)` returns y, with the input's shape. Under TorchScript it runs torch's own GroupNorm.
+    """
 
     __module__ = "cupy_rmsnorm.torch"
     runs_on_cupy_rmsnorm = True

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._help.blocks import MEGATRON
+from .._help.docstrings import documented
 from .._spec.options import one_of
 from . import te
 from ._mlp._gemm import Group
@@ -27,6 +29,7 @@ def _device_of(config: Any) -> str:
     return "cpu" if config.use_cpu_initialization else "meta" if is_meta else "cuda"
 
 
+@documented(MEGATRON)
 class Norm:
     """Builds `te.RMSNorm` or `te.LayerNorm`, as a TransformerConfig says.
 
@@ -45,10 +48,14 @@ class Norm:
         return norm
 
 
+@documented(MEGATRON)
 class LayerNormLinear(te.LayerNormLinear):
     """`te.LayerNormLinear` as a layer spec's `linear_qkv` or `linear_fc1`, with Megatron's arguments.
 
-    It is split by columns over the tensor-parallel group, and its weight is drawn as Megatron's own layer draws it.
+        output = linear(norm(x))
+
+    `module(x)` returns (output, bias), where the bias is None unless it is left for the caller to add. The layer is
+    split by columns over the tensor-parallel group, and its weight is drawn as Megatron's own layer draws it.
     """
 
     def __init__(

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from .._help.blocks import NORMS
+from .._help.docstrings import documented
 from . import _modules
 from ._functions import Shape
 from ._mlp import (
@@ -105,9 +107,23 @@ class _TeNorm(_modules._NormModule):
         return self._normalize(inp.to(dtype))
 
 
+@documented(NORMS)
 class RMSNorm(_TeNorm, _modules.RMSNorm):  # type: ignore[misc]
-    """With `zero_centered_gamma` the weight starts at 0 and 1 is added to it. `sm_margin` changes nothing."""
+    """Transformer Engine's RMSNorm, with its state dict.
+
+        y = inp / sqrt(mean(inp²) + eps) · weight
+
+    `module(inp)` returns y, with inp's shape. It first casts inp to autocast's dtype, or outside autocast to the
+    weight's.
+    """
 
 
+@documented(NORMS)
 class LayerNorm(_TeNorm, _modules.LayerNorm):  # type: ignore[misc]
-    """`RMSNorm`'s arguments, for the norm of the input less its mean, with a bias."""
+    """Transformer Engine's LayerNorm, with its state dict.
+
+        y = (inp - mean(inp)) / sqrt(var(inp) + eps) · weight + bias
+
+    `module(inp)` returns y, with inp's shape. It first casts inp to autocast's dtype, or outside autocast to the
+    weight's.
+    """

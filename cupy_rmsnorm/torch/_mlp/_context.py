@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from torch.compiler import is_dynamo_compiling
 
+from ..._help.blocks import CONTEXTS, MODEL_INIT
+from ..._help.docstrings import documented
 from .._dispatch import internals
 from ._gemm import Group
 from ._recipes import DelayedScaling, Recipe, checked_recipe
@@ -35,12 +37,11 @@ class _State(threading.local):
 state = _State()
 
 
+@documented(CONTEXTS)
 class autocast(contextlib.ContextDecorator):
-    """The blocks' GEMMs run in FP8 in here, and so does the backward of what ran in here, checkpointed or not.
+    """A context in which the blocks' GEMMs run in FP8. So does the backward of what ran in it, checkpointed or not.
 
-    `recipe` defaults to current scaling. Delayed scaling takes one step each time that this is entered, and takes the
-    largest magnitudes over `amax_reduction_group`, which defaults to every rank. With `calibrating` and not `enabled`,
-    the GEMMs keep their precision, and delayed scaling only takes note of their operands' magnitudes.
+    Delayed scaling takes one step each time that this is entered.
     """
 
     __module__ = "cupy_rmsnorm.torch.te"
@@ -77,35 +78,51 @@ class _Entry:
         self.outer = outer
 
 
+@documented(CONTEXTS)
 def fp8_autocast(
     enabled: bool = True, calibrating: bool = False, fp8_recipe: Recipe | None = None, fp8_group: "Group | None" = None,
     _graph: bool = False,
 ) -> autocast:  # fmt: skip
-    """`te.autocast` by its older name. The blocks' GEMMs run in FP8 in here, with current scaling by default."""
+    """`te.autocast` by its older name.
+
+    Returns:
+        A context in which the blocks' GEMMs run in FP8.
+    """
     recipe = checked_recipe("fp8_recipe", fp8_recipe) if enabled or calibrating else None
     return autocast(enabled, calibrating, recipe, fp8_group)
 
 
-@contextlib.contextmanager
+@documented(MODEL_INIT)
 def quantized_model_init(
     enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
-) -> Iterator[None]:
-    """Blocks that are built in here keep their weights in e4m3, whatever the recipe, and those can be trained.
+) -> contextlib.AbstractContextManager[None]:
+    """For blocks whose weights take one byte a value, and can still be trained.
 
-    Such a weight shows `params_dtype`, and whatever is written into it is quantised again. With
-    `preserve_high_precision_init_val`, its `get_high_precision_init_val()` gives its first values unquantised, on the
-    host, until `clear_high_precision_init_val()` is called.
+    Such a weight shows `params_dtype`, and whatever is written into it is quantised again.
+
+    Returns:
+        A context in which the blocks that are built keep their weights in FP8.
     """
     checked_recipe("recipe", recipe)
-    outer, state.storage = state.storage, Storage(bool(enabled), bool(enabled and preserve_high_precision_init_val))
+    return _building_with(Storage(bool(enabled), bool(enabled and preserve_high_precision_init_val)))
+
+
+@contextlib.contextmanager
+def _building_with(storage: Storage) -> Iterator[None]:
+    outer, state.storage = state.storage, storage
     try:
         yield
     finally:
         state.storage = outer
 
 
+@documented(MODEL_INIT)
 def fp8_model_init(
     enabled: bool = True, recipe: Recipe | None = None, preserve_high_precision_init_val: bool = False
 ) -> contextlib.AbstractContextManager[None]:
-    """`quantized_model_init` by its older name."""
+    """`quantized_model_init` by its older name.
+
+    Returns:
+        A context in which the blocks that are built keep their weights in FP8.
+    """
     return quantized_model_init(enabled, recipe, preserve_high_precision_init_val)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
+from ..._help.blocks import BLOCKS
+from ..._help.docstrings import documented
 from ..._spec.options import checked_options, one_of
 from .._dispatch.activation import Activation
 from ._base import Base
@@ -62,12 +64,20 @@ def _share(name: str, size: int, ranks: int) -> int:
 
 
 # fmt: off
+@documented(BLOCKS)
 class LayerNormMLP(Base):
-    """fc2(activation(fc1(norm(inp)))), as Transformer Engine's module of this name, with its state dict.
+    """Transformer Engine's module of this name, with its state dict.
 
-    Its GEMMs run in FP8 inside `fp8_autocast()`. It saves only its input and fc1's output for backward, and with
-    `checkpoint` only the input. `set_parallel_mode` splits fc1 by columns and fc2 by rows over `tp_group`, and
-    `sequence_parallel` also splits the input and output along their first axis. docs/mlp.md describes each argument.
+        output = fc2(activation(fc1(norm(inp))))
+
+    Its GEMMs run in FP8 inside `te.autocast()`. It saves only its input and fc1's output for backward.
+
+    Example:
+        >>> import torch
+        >>> from cupy_rmsnorm.torch import te
+        >>> mlp = te.LayerNormMLP(32, 64, normalization="RMSNorm", activation="swiglu", device="cuda")
+        >>> mlp(torch.randn(4, 32, device="cuda")).shape
+        torch.Size([4, 32])
     """
 
     __module__ = "cupy_rmsnorm.torch"
@@ -114,10 +124,16 @@ class LayerNormMLP(Base):
         shapes |= {"fc2_weight": (hidden_size, inner), "fc2_bias": (hidden_size,) if bias else ()}
         self._create(shapes, device, params_dtype)
 
+    @documented(BLOCKS)
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, *, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
-        """The output; then fc2's bias with `return_bias`; then the norm's output with `return_layernorm_output`."""
+        """Runs the block.
+
+        Returns:
+            The output, with inp's shape. With `return_bias` or `return_layernorm_output` it is a tuple of
+            the output, then fc2's bias, then the norm's output.
+        """
         return self._forward(inp, is_first_microbatch, fp8_output)
 
     def _fp8_sizes(self) -> dict[str, int]:
@@ -127,12 +143,13 @@ class LayerNormMLP(Base):
         return f"{self.hidden_size}, {self.size_per_partition * self.tp_size}, {self.normalization}, {self.activation}"
 
 
+@documented(BLOCKS)
 class LayerNormLinear(Base):
-    """linear(norm(inp)), as Transformer Engine's module of this name, with its state dict.
+    """Transformer Engine's module of this name, with its state dict.
 
-    Its GEMMs run in FP8 inside `fp8_autocast()`, and it saves only its input for backward. `parallel_mode="column"`
-    splits the output features over `tp_group`, and `sequence_parallel` also splits the input along its first axis.
-    `parameters_split` names pieces of the weight and bias, evenly or by a dict of sizes. See docs/mlp.md.
+        output = linear(norm(inp))
+
+    Its GEMMs run in FP8 inside `te.autocast()`. It saves only its input for backward.
     """
 
     __module__ = "cupy_rmsnorm.torch.te"
@@ -178,10 +195,16 @@ class LayerNormLinear(Base):
             shapes[label] = (size,) if bias else ()
         self._create(shapes, device, params_dtype)
 
+    @documented(BLOCKS, fp8_output="must be False.", fp8_grad="must be False.")
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
-        """The output; then the bias with `return_bias`; then the norm's output with `return_layernorm_output`."""
+        """Runs the block.
+
+        Returns:
+            The output, of the shape (..., out_features). With `return_bias` or `return_layernorm_output` it
+            is a tuple of the output, then the bias, then the norm's output.
+        """
         refuse(fp8_output=fp8_output, fp8_grad=fp8_grad)
         return self._forward(inp, is_first_microbatch)
 

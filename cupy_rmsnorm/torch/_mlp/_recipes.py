@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from ..._help.blocks import RECIPES
+from ..._help.docstrings import documented
 from ..._spec.options import one_of
 
 
@@ -25,8 +27,9 @@ class Format(enum.Enum):
     HYBRID = _Largest(448, 57344)
 
 
+@documented(RECIPES)
 class MMParams(NamedTuple):
-    """Whether a GEMM adds its partial sums in full float32, which is slower and more accurate."""
+    """How one GEMM of a recipe adds."""
 
     use_split_accumulator: bool = True
 
@@ -97,9 +100,10 @@ class Recipe:
         return False
 
 
+@documented(RECIPES)
 @dataclasses.dataclass
 class Float8CurrentScaling(Recipe):
-    """Scales from the values at hand. It is the default."""
+    """The default recipe, which takes each tensor's scale from its present values."""
 
     use_power_2_scales: bool = False
     fp8_format: Format = Format.HYBRID
@@ -116,9 +120,10 @@ class Float8CurrentScaling(Recipe):
         return Scaling("current", self.fp8_format is Format.HYBRID, bool(self.use_power_2_scales), is_fast)
 
 
+@documented(RECIPES)
 @dataclasses.dataclass
 class DelayedScaling(Recipe):
-    """Scales from the largest magnitudes of earlier steps, `margin` powers of two short of the format's range."""
+    """A recipe that takes each tensor's scale from its largest magnitudes in earlier steps."""
 
     margin: int = 0
     fp8_format: Format = Format.HYBRID
@@ -141,9 +146,10 @@ class DelayedScaling(Recipe):
         return Scaling("delayed", self.fp8_format is Format.HYBRID)
 
 
+@documented(RECIPES)
 @dataclasses.dataclass
 class Float8BlockScaling(Recipe):
-    """A scale for each 1 × 128 of an activation or a gradient, and for each 128 × 128 of a weight."""
+    """A recipe with a scale for each 1 × 128 of an activation or a gradient, and for each 128 × 128 of a weight."""
 
     use_f32_scales: bool = False
     fp8_format: Format = Format.E4M3
@@ -170,12 +176,10 @@ class Float8BlockScaling(Recipe):
         return Scaling("block", self.fp8_format is Format.HYBRID, not self.use_f32_scales, (False, False, False))
 
 
+@documented(RECIPES, margin="changes nothing, as in Transformer Engine.")
 @dataclasses.dataclass
 class MXFP8BlockScaling(Recipe):
-    """A power of two for each 32 values that a GEMM sums over. It is fast only on Blackwell.
-
-    As in Transformer Engine, `margin` changes nothing.
-    """
+    """A recipe with a power of two for each 32 values that a GEMM sums over. It is fast only on Blackwell."""
 
     margin: int = 0
     fp8_format: Format = Format.E4M3
@@ -192,8 +196,12 @@ class MXFP8BlockScaling(Recipe):
         return Scaling("mx", self.fp8_format is Format.HYBRID, False, (False, False, False))
 
 
-def get_default_recipe() -> Recipe:
-    """The one that `autocast` takes if it is given none: current scaling, on every GPU."""
+def get_default_recipe() -> Float8CurrentScaling:
+    """The recipe that `autocast` takes if it is given none.
+
+    Returns:
+        Current scaling, on every GPU.
+    """
     return Float8CurrentScaling()
 
 

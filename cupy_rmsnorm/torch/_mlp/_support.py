@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
+from ..._help.docstrings import documented
 from ..._runtime import devices
 from .._dispatch.kernels import has_kernels
 from ._quantize import BLOCK, MX_BLOCK
@@ -16,8 +17,13 @@ _LEAST_ARCH = 89
 _MULTIPLES = {"current": 16, "delayed": 16, "block": BLOCK, "mx": MX_BLOCK}  # of every size in a GEMM
 
 
+@documented({}, return_reason="also returns why it cannot.")
 def is_fp8_available(return_reason: bool = False) -> bool | tuple[bool, str]:
-    """Whether the current GPU can run current and delayed scaling; with `return_reason`, also why it cannot."""
+    """Whether the current GPU can run current and delayed scaling.
+
+    Returns:
+        A bool, or with `return_reason` that and a text, which is empty if it can.
+    """
     reason = ""
     if not torch.cuda.is_available() or torch.version.hip is not None:
         reason = "FP8 needs an NVIDIA GPU, and torch finds none"

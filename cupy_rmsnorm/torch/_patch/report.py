@@ -4,16 +4,24 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+from ..._help.docstrings import documented
 from .. import _stored
 from .._decode.reasons import REPLAYED
 from .._fusion.log import Entry, FusionLog
 
 
+@documented(
+    {},
+    patched="an entry for each norm that was taken.",
+    left="an entry for each module that is named like a norm, or nearly computes one, and was not taken.",
+    log="what the properties are read from, or None without fuse.",
+)
 @dataclasses.dataclass(frozen=True)
 class PatchReport:
-    """`left` has the modules that are named like norms, or nearly compute one, but were not taken.
+    """What `patch` has done. Print it to read it.
 
-    With `fuse`, the rest fills as the model runs. Blocks that share a graph share their entries.
+    Each entry has a `name`, a `class_name` and a `note`. With `fuse`, the properties `fused`, `unfused`,
+    `share_fused` and `share_replayed` fill as the model runs. Blocks that share a graph share their entries.
     """
 
     __module__ = "cupy_rmsnorm.torch"

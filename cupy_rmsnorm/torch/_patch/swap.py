@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from ..._help.docstrings import documented
 from ..._spec.options import one_of
 from .._decode.loops import can_generate
 from .._fusion.log import Entry
@@ -17,25 +18,39 @@ from .patched import Patched, adopt, patched_class, restore
 from .report import PatchReport
 
 _NAMED_LIKE_A_NORM = re.compile(r"(?i)rms|norm(?!al)")
+_MODEL = {"model": "any torch.nn.Module, on the meta device too, or a diffusers pipeline."}
 
 
+@documented(
+    _MODEL,
+    memory_efficient="has each norm save its output for backward in place of its input. Gated norms ignore it.",
+    layer_norms="also takes LayerNorms and GroupNorms.",
+    exact="if it is False, also takes norms that round otherwise than the kernels in 16 bits.",
+    fuse='folds into each norm what stands next to it, in calls that are large enough to gain. "always" does so in '
+    "every call. It implies layer_norms.",
+    exclude="glob patterns of module names. A module that matches is left, with all below it.",
+    cuda_graphs="replays each decoding step of transformers' generate from one CUDA graph. It implies fuse.",
+)
 def patch(
     model: object, *, memory_efficient: bool = False, layer_norms: bool = False, exact: bool = True,
     fuse: bool | Literal["always"] = False, exclude: str | Iterable[str] = (), cuda_graphs: bool = False,
 ) -> PatchReport:  # fmt: skip
-    """Put every RMSNorm of a model, or of a diffusers pipeline, on our kernels, in place, and report what was done.
+    """Puts every RMSNorm of a model on our kernels, in place, and reports what was done.
 
-    A module is recognised by watching its own forward run on probes. It is left alone unless the kernels do all that it
-    does and round as it does. Its parameters, hooks and state-dict keys stay as they are.
+    A module is recognised by watching its own forward run on probes. It is left alone unless the kernels do all
+    that it does and round as it does. Its parameters, hooks and state-dict keys stay as they are. A second call
+    replaces the first.
 
-    `layer_norms` also takes LayerNorms and GroupNorms, and `exact=False` norms that round otherwise in 16 bits. `fuse`
-    implies `layer_norms`, and folds into each norm what stands next to it, in calls that are large enough to gain;
-    "always" does so in every call.
+    Returns:
+        A PatchReport. Print it, also after the model has run, to see what was patched and fused, and why
+        anything was not.
 
-    `cuda_graphs` implies `fuse`, and replays each decoding step of transformers' `generate` from one CUDA graph.
-
-    `exclude` is glob patterns: a module whose name matches is left, with all below it. Gated norms ignore
-    `memory_efficient`. A second call replaces the first.
+    Example:
+        >>> import torch, cupy_rmsnorm.torch as ours
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.RMSNorm(8, eps=1e-6))
+        >>> print(ours.patch(model))
+        Patched 1 norms and left 0.
+          patched 1 RMSNorm (1): rounds once
     """
     layer_norms, exact = one_of("layer_norms", layer_norms, (False, True)), one_of("exact", exact, (False, True))
     cuda_graphs = one_of("cuda_graphs", cuda_graphs, (False, True))
@@ -83,8 +98,9 @@ def _patch_norms(
     return tuple(patched), tuple(not_wrappers)
 
 
+@documented(_MODEL)
 def unpatch(model: object) -> None:
-    """Undo `patch`."""
+    """Undoes `patch`, in place."""
     for _, module in _named_modules(_roots(model)):
         if isinstance(module, Patched):
             restore(module)

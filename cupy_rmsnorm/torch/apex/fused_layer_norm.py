@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..._help.docstrings import documented
+from ..._help.tensors import APEX
 from ..._spec.options import integers
 from .._dispatch.norm import norm_settings
 from .._dispatch.route import normalize
@@ -54,29 +56,61 @@ def _autocast(*tensors: Any) -> tuple[Any, ...]:
     return tuple(t.to(dtype) if t is not None and t.is_floating_point() and t.itemsize < 8 else t for t in tensors)
 
 
+@documented(APEX)
 def fused_rms_norm(input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
+    """apex's function of this name. Under CUDA's autocast it first casts its tensors down.
+
+        y = input / sqrt(mean(input²) + eps)
+
+    Returns:
+        y, with the input's shape and the input's dtype.
+    """
     return _norm(_autocast(input, None), normalized_shape, eps, memory_efficient, centered=False)
 
 
+@documented(APEX)
 def fused_rms_norm_affine(
     input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
+    """apex's function of this name. Under CUDA's autocast it first casts its tensors down.
+
+        y = input / sqrt(mean(input²) + eps) · weight
+
+    Returns:
+        y, with the input's shape and the input's dtype.
+    """
     return _norm(_autocast(input, weight), normalized_shape, eps, memory_efficient, centered=False)
 
 
+@documented(APEX)
 def mixed_dtype_fused_rms_norm_affine(
     input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
-    """The result has the weight's dtype."""
+    """apex's function of this name. Under CUDA's autocast it first casts its tensors down.
+
+        y = input / sqrt(mean(input²) + eps) · weight
+
+    Returns:
+        y, with the input's shape and the weight's dtype.
+    """
     return _norm(_autocast(input, weight), normalized_shape, eps, memory_efficient, centered=False, mixed=True)
 
 
+@documented(APEX)
 def fused_layer_norm(
     input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
 ) -> Tensor:
+    """apex's function of this name. Under CUDA's autocast it first casts its tensors down.
+
+        y = (input - mean(input)) / sqrt(var(input) + eps)
+
+    Returns:
+        y, with the input's shape and the input's dtype.
+    """
     return _norm(_autocast(input, None), normalized_shape, eps, memory_efficient, centered=True)
 
 
+@documented(APEX)
 def fused_layer_norm_affine(
     input: Tensor,
     weight: Tensor,
@@ -85,9 +119,17 @@ def fused_layer_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
+    """apex's function of this name. Under CUDA's autocast it first casts its tensors down.
+
+        y = (input - mean(input)) / sqrt(var(input) + eps) · weight + bias
+
+    Returns:
+        y, with the input's shape and the input's dtype.
+    """
     return _norm(_autocast(input, weight, bias), normalized_shape, eps, memory_efficient, centered=True)
 
 
+@documented(APEX)
 def mixed_dtype_fused_layer_norm_affine(
     input: Tensor,
     weight: Tensor,
@@ -96,12 +138,25 @@ def mixed_dtype_fused_layer_norm_affine(
     eps: float = 1e-6,
     memory_efficient: bool = False,
 ) -> Tensor:
-    """The result has the weight's dtype."""
+    """apex's function of this name. Under CUDA's autocast it first casts its tensors down.
+
+        y = (input - mean(input)) / sqrt(var(input) + eps) · weight + bias
+
+    Returns:
+        y, with the input's shape and the weight's dtype.
+    """
     return _norm(_autocast(input, weight, bias), normalized_shape, eps, memory_efficient, centered=True, mixed=True)
 
 
+@documented(APEX, weight="has the shape normalized_shape, or is None.")
 def manual_rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None, eps: float) -> Tensor:
-    """The result has a 16-bit weight's dtype, and is otherwise float32 or wider."""
+    """apex's function of this name.
+
+        y = input / sqrt(mean(input²) + eps) · weight
+
+    Returns:
+        y, with the input's shape. It has a 16-bit weight's dtype, and is otherwise float32 or wider.
+    """
     wide = torch.promote_types(input.dtype, torch.float32)
     is_narrow = weight is not None and weight.itemsize == 2
     out_dtype = wide
@@ -114,7 +169,11 @@ def manual_rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | Non
 
 
 class _Function:
-    """Stands for one of apex's autograd functions. As there, `apply` ignores autocast."""
+    """Stands for one of apex's autograd functions. As there, `apply` ignores autocast.
+
+    `apply` takes what the function of the same name takes, by position. For example,
+    `FusedRMSNormAffineFunction.apply(input, weight, normalized_shape, eps)` is `fused_rms_norm_affine`.
+    """
 
     def __init__(self, tensor_count: int, *, centered: bool, mixed: bool = False) -> None:
         self._count, self._centered, self._mixed = tensor_count, centered, mixed
@@ -231,19 +290,43 @@ class _Mixed(_Fused):
         super().__init__(normalized_shape, eps, True, memory_efficient)
 
 
+@documented(APEX)
 class FusedRMSNorm(_Fused):
-    """apex's FusedRMSNorm. The result has the input's dtype."""
+    """apex's module of this name, with its state dict.
+
+        y = input / sqrt(mean(input²) + eps) · weight
+
+    `module(input)` returns y, with the input's shape and the input's dtype.
+    """
 
 
+@documented(APEX)
 class MixedFusedRMSNorm(_Mixed, FusedRMSNorm):
-    """The result has the weight's dtype."""
+    """apex's module of this name, with its state dict.
+
+        y = input / sqrt(mean(input²) + eps) · weight
+
+    `module(input)` returns y, with the input's shape and the weight's dtype.
+    """
 
 
+@documented(APEX)
 class FusedLayerNorm(_Fused):
-    """apex's FusedLayerNorm. The result has the input's dtype."""
+    """apex's module of this name, with its state dict.
+
+        y = (input - mean(input)) / sqrt(var(input) + eps) · weight + bias
+
+    `module(input)` returns y, with the input's shape and the input's dtype.
+    """
 
     _centered = True
 
 
+@documented(APEX)
 class MixedFusedLayerNorm(_Mixed, FusedLayerNorm):
-    """The result has the weight's dtype."""
+    """apex's module of this name, with its state dict.
+
+        y = (input - mean(input)) / sqrt(var(input) + eps) · weight + bias
+
+    `module(input)` returns y, with the input's shape and the weight's dtype.
+    """
