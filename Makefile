@@ -41,17 +41,17 @@ test-torch-%: $(VENV)/.tools
 	$(BIN)/uv pip install --quiet --python build/versions/torch-$* \
 		$(if $(filter newest,$*),--upgrade-package torch torch,'torch==$*.*') --editable '.[bench,test]'
 	$(BIN)/uv pip install --quiet --python build/versions/torch-$* --no-deps timm megatron-core
-	build/versions/torch-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/torch tests/test_saved.py
+	build/versions/torch-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/torch
 
 test-transformers-%: $(VENV)/.tools
 	$(BIN)/uv pip install --quiet --python $(VENV) --target build/versions/transformers-$* 'transformers==$*.*'
-	PYTHONPATH=build/versions/transformers-$* $(BIN)/python -m pytest -m "not gpu" tests/torch/test_any_transformers.py
+	PYTHONPATH=build/versions/transformers-$* $(BIN)/python -m pytest -m "not gpu" tests/torch/patch/test_any_transformers.py
 
 test-jax-%: $(VENV)/.tools
 	$(BIN)/uv venv --quiet --allow-existing $(if $(filter newest,$*),--python $(NEWEST_PYTHON)) build/versions/jax-$*
 	$(BIN)/uv pip install --quiet --python build/versions/jax-$* --editable . flatbuffers hypothesis pytest pytest-xdist ziglang \
 		$(if $(filter newest,$*),--upgrade jax,'jax==$*')
-	build/versions/jax-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/test_jax.py
+	build/versions/jax-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/jax
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -62,11 +62,11 @@ bench: $(VENV)/.tools
 	$(BIN)/python -m bench --check
 
 sanitize:
-	$(SANITIZED) $(RUN) -m tests.sanitize
+	$(SANITIZED) $(RUN) -m tests.support.sanitize
 
 asan:
 	$(SANITIZED) LD_PRELOAD=$$(g++ -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
-		$(RUN) -m pytest -n auto -k emulator -m "thorough or not thorough" tests/test_values.py tests/test_fp8.py tests/test_properties.py
+		$(RUN) -m pytest -n auto -k emulator -m "thorough or not thorough" tests/api/test_values.py tests/api/test_fp8.py tests/api/test_properties.py
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

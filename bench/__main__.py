@@ -16,8 +16,8 @@ from tqdm import tqdm
 
 from cupy_rmsnorm._runtime import driver
 
+from .harness.race import Row
 from .jobs import Job, rows_of
-from .race import Row
 from .sections import SECTIONS
 from .weak_spots import bars_of, environment_of
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from . import side_by_side, timing
-from .race import Row
+from .harness import side_by_side, timing
+from .harness.race import Row
 from .sections import ALONE, SECTIONS
 
 _WORTH_COLLECTING = 1 << 30  # bytes; a collection takes longer than many a row's timing

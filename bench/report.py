@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .idioms import CONVNEXT
-from .race import OURS, STREAM
+from .harness.race import OURS, STREAM
+from .harness.variants import BOTH, COMPILED, FUSED, LIGER, STOCK
 from .sections import SECTIONS
-from .variants import BOTH, COMPILED, FUSED, LIGER, STOCK
+from .sections.idioms import CONVNEXT
 from .weak_spots import bars_of, environment_of
 
 RESULTS = Path(__file__).with_name("results.json")

@@ -7,7 +7,7 @@ docs/benchmark.md gives the reasons. Publishing a miss does not accept it: one t
 from collections.abc import Mapping
 from typing import Any
 
-from .section import Bar
+from .harness.section import Bar
 from .sections import SECTIONS
 
 _ON_EVERY_GPU = {

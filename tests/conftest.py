@@ -7,8 +7,8 @@ import pytest
 
 from cupy_rmsnorm._runtime import devices
 
-from .backends import H100, Backend, has_gpu, installed
-from .emulator import Recorder
+from .support.backends import H100, Backend, has_gpu, installed
+from .support.emulator import Recorder
 
 # JAX would otherwise take most of the GPU's memory in every worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -63,7 +63,7 @@ def kernel_device(request):
 
 @pytest.fixture
 def fp8_device(kernel_device, monkeypatch):
-    from .torch.common import scaled_mm
+    from .support.torch_operations import scaled_mm
 
     if kernel_device == "cpu":
         monkeypatch.setattr("torch._scaled_mm", scaled_mm)

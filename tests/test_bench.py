@@ -8,11 +8,13 @@ import os
 import pytest
 import torch
 
-from bench import __main__, jobs, model, report, side_by_side
-from bench.section import Section
+from bench import __main__, jobs, report
+from bench.harness import side_by_side
+from bench.harness.section import Section
+from bench.sections import model
 
-from .logged_jobs import failing_job, job_that_times_nothing, logged_job
-from .torch.models import small_model
+from .support.logged_jobs import failing_job, job_that_times_nothing, logged_job
+from .support.models import small_model
 
 
 @pytest.mark.parametrize(("backward", "status"), [(101.0, 0), (103.0, 1), (float("nan"), 1)])

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from .backends import Backend
-from .oracle import Case, check
+from .support.backends import Backend
+from .support.oracle import Case, check
 
 FAULTS = {
     "barrier of a row's sum": ("tile/reduce.cuh", "      block_barrier();\n", "", (40, 1024)),
@@ -40,7 +40,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, monkeypatch):
     # A broken kernel overshoots by whole tiles, which would reach past the usual guards into this process's heap.
-    monkeypatch.setattr("tests.backends.GUARD", 1 << 20)
+    monkeypatch.setattr("tests.support.backends.GUARD", 1 << 20)
     *edit, shape = FAULTS[fault]
     with Backend("emulator") as sound:
         check(sound, Case(shape))
@@ -50,8 +50,8 @@ def test_a_planted_fault_is_caught(fault, monkeypatch):
 
 
 PROGRAM = """
-from tests.backends import Backend
-from tests.oracle import Case, check
+from tests.support.backends import Backend
+from tests.support.oracle import Case, check
 for name in "emulator", "emulator-staged":
     with Backend(name, edits={edits!r}) as backend:
         check(backend, Case((15, 56)))

@@ -16,8 +16,8 @@ import torch
 import cupy_rmsnorm
 import cupy_rmsnorm.torch as ours
 
-from .backends import has_gpu
-from .torch.models import timm
+from .support.backends import has_gpu
+from .support.models import timm
 
 ROOT, DATA = Path(__file__).parent.parent, Path(__file__).with_name("data")
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

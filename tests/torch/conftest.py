@@ -3,8 +3,8 @@ import contextlib
 import pytest
 import torch
 
-from ..backends import installed
-from . import cpu_graphs
+from ..support import cpu_graphs
+from ..support.backends import installed
 
 
 @pytest.fixture

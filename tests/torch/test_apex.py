@@ -9,7 +9,7 @@ from torch.testing import assert_close as close
 
 from cupy_rmsnorm.torch import apex
 
-from .common import HAS_TORCHSCRIPT, WRITTEN_OUT, inputs, results
+from ..support.torch_operations import HAS_TORCHSCRIPT, WRITTEN_OUT, inputs, results
 
 BF16, F32 = torch.bfloat16, torch.float32
 

@@ -23,8 +23,8 @@ import cupy_rmsnorm.torch as ours
 from cupy_rmsnorm.torch import te
 from cupy_rmsnorm.torch._mlp import _gemm, _parallel
 
-from ..backends import installed
-from .common import WRITTEN_OUT, fused, inputs, results, rotated, scaled_mm
+from ..support.backends import installed
+from ..support.torch_operations import WRITTEN_OUT, fused, inputs, results, rotated, scaled_mm
 
 
 def sharded_tensors(mesh):
@@ -163,7 +163,7 @@ def patching(mesh):
 
 
 def fusing(mesh):
-    from .fusing import WHOLE, Model, fusions, run, whole
+    from ..support.fusing import WHOLE, Model, fusions, run, whole
 
     def shard(model):
         for module in (*model.layers, model):

@@ -13,10 +13,10 @@ from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
 
-from ..backends import CAPTURE_MODE
-from .common import needs_torchscript, results
-from .fusing import BF16, assert_near, fusions, needs_fusing, uneven
-from .fusing import results as model_results
+from ..support.backends import CAPTURE_MODE
+from ..support.fusing import BF16, assert_near, fusions, needs_fusing, uneven
+from ..support.fusing import results as model_results
+from ..support.torch_operations import needs_torchscript, results
 
 LAST = torch.channels_last
 LAYOUT = "the layout of the convolution after it"

@@ -16,7 +16,7 @@ from cupy_rmsnorm.torch._capture import internals as of_capture
 from cupy_rmsnorm.torch._dispatch import checkpoints, internals
 from cupy_rmsnorm.torch._fusion import internals as of_fusion
 
-from .fusing import needs_fusing
+from ..support.fusing import needs_fusing
 
 FILES = [*Path(internals.__file__).parents[1].glob("*/*internals.py"), Path(dynamo.__file__)]
 TREE = ast.parse("\n".join(path.read_text("utf-8") for path in FILES))

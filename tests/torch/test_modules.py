@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import cupy_rmsnorm.torch as ours
 
-from ..test_hard_inputs import Y, near
-from .common import EPS, example, results
+from ..api.test_hard_inputs import Y, near
+from ..support.torch_operations import EPS, example, results
 
 
 @pytest.mark.parametrize(

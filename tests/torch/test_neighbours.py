@@ -10,7 +10,7 @@ from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
 
-from .common import EPS, HAS_TORCHSCRIPT, WRITTEN_OUT, fused, inputs, results, rotated
+from ..support.torch_operations import EPS, HAS_TORCHSCRIPT, WRITTEN_OUT, fused, inputs, results, rotated
 
 BF16, STEPWISE = torch.bfloat16, {"stepwise": True}
 BATCH, TOKENS, HEADS, DIM = 2, 9, 3, 64

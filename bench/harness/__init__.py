@@ -1,0 +1,1 @@
+"""How anything is timed, compared and shown. The sections say what."""
