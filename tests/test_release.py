@@ -123,6 +123,13 @@ def test_torchs_private_names_are_in_one_file_of_each_folder():
             assert not private.match(text), f"{parts} uses {text}"
 
 
+def test_no_test_file_is_imported():
+    for path in (ROOT / "tests").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                assert not re.search(r"\btest_", ast.unparse(node)), path
+
+
 def test_one_file_is_the_door_to_dynamo():
     users = set()
     for parts, node in nodes_of_each_file():

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..sections.model import with_uneven_norms
+from .qwen import with_uneven_norms
 
 
 def _sizes(layers: int, hidden: int, inner: int, heads: int, key_heads: int, head: int, words: int) -> dict[str, int]:

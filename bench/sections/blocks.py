@@ -23,7 +23,7 @@ from ..harness.variants import (
     has_liger,
     variant,
 )
-from .model import with_uneven_norms
+from ..models.qwen import with_uneven_norms
 
 TRAINING, INFERENCE, FIRST = "training", "inference", "first step, s"
 

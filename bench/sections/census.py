@@ -18,7 +18,7 @@ import torch
 import cupy_rmsnorm.torch as ours
 
 from ..harness.section import Bar, Rows, Section, Table
-from .model import with_uneven_norms
+from ..models.qwen import with_uneven_norms
 
 CALLS = ("training", "generate")
 _MOST_PARAMETERS = 30_000_000

@@ -16,7 +16,7 @@ from ..harness.section import Bar, Rows, Section, Table
 from ..harness.timing import busy_microseconds
 from ..harness.variants import COMPILED, FUSED, STOCK, check_results, variant
 from ..models import own as own_models
-from .model import with_uneven_norms
+from ..models.qwen import with_uneven_norms
 
 NANO, FAST = "nanochat's style, training", "gpt-fast's style, training"
 

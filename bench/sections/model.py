@@ -15,16 +15,9 @@ import cupy_rmsnorm.torch as ours
 
 from ..harness.section import Bar, Rows, Section, Table
 from ..harness.timing import elapsed_milliseconds, host_turns
+from ..models.qwen import BATCH, TOKENS, VOCABULARY, stock_model
 
-BATCH, TOKENS, VOCABULARY = 8, 2048, 32000
 PATCHED, LEAN = "patched", "patched, memory_efficient"
-
-
-def with_uneven_norms(model: Any) -> Any:
-    """Fresh weights are all 1, so a norm that dropped its weight would not show."""
-    for weight in (parameter for parameter in model.parameters() if parameter.ndim == 1):
-        torch.nn.init.uniform_(weight, 0.5, 1.5)
-    return model
 
 
 def check_against(stock: Any, variants: Mapping[str, Any], tokens: torch.Tensor) -> None:
@@ -41,15 +34,6 @@ def check_against(stock: Any, variants: Mapping[str, Any], tokens: torch.Tensor)
     for name, model in variants.items():
         for what, found in results(model).items():
             assert (found - exact[what]).norm() < allowed[what], f"{name} computes other {what}"
-
-
-def stock_model(vocabulary: int = VOCABULARY) -> Any:
-    transformers = importlib.import_module("transformers")
-    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "head_dim": 128}
-    heads = {"num_attention_heads": 16, "num_key_value_heads": 8}
-    config = transformers.Qwen3Config(vocab_size=vocabulary, tie_word_embeddings=True, **sizes, **heads)
-    with torch.device("cuda"):
-        return with_uneven_norms(transformers.Qwen3ForCausalLM(config)).bfloat16()
 
 
 def _replacing(forward: Callable[[Any, torch.Tensor], Any]) -> Callable[[Any], None]:

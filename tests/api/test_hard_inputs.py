@@ -8,17 +8,12 @@ from cupy_rmsnorm._plan.planner import plan
 from cupy_rmsnorm.testing import assert_close
 
 from ..support.backends import H100, Backend
+from ..support.hard_inputs import DX, Y, near
 from ..support.oracle import BF16, OPERATIONS, Case, check, compute, same_bits
 from ..support.problems import problem
 
 A = np.array([[1, 2, 3, 4]], np.float32)
-Y = [0.3651, 0.7303, 1.0954, 1.4606]
-DX = [0.2434, 0.1217, 0, -0.1217]
 every_operation = pytest.mark.parametrize("operation", OPERATIONS)
-
-
-def near(values):
-    return pytest.approx(values, abs=1e-4)
 
 
 def test_the_worked_example_with_a_broadcast_gradient(backend):

@@ -1,7 +1,6 @@
 """Random problems against float64. CUPY_RMSNORM_TEST_EXAMPLES sets how many each of the seeds draws."""
 
 import math
-import os
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -11,8 +10,8 @@ from cupy_rmsnorm._spec.dtypes import FLOATS
 
 from ..support.backends import LAYOUTS, LIMITS, Backend
 from ..support.oracle import OPERATIONS, Case, check, tables
+from ..support.problems import EXAMPLES
 
-EXAMPLES = int(os.environ.get("CUPY_RMSNORM_TEST_EXAMPLES", "3"))
 NEIGHBOURS = ("rotary", "rotary", "modulated", "add_modulated", "add_layer", "plain", "layer")
 DTYPES = st.sampled_from(["same", *FLOATS])
 

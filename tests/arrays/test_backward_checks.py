@@ -9,7 +9,7 @@ import pytest
 import cupy_rmsnorm as ours
 from cupy_rmsnorm._arrays import forwards
 
-from ..api.test_vjp import CALLS
+from ..support.calls import CALLS
 
 RANDOM = np.random.default_rng(0)
 

@@ -10,33 +10,14 @@ import pytest
 import torch
 
 from cupy_rmsnorm import reference, rms_norm, rms_norm_backward, rms_norm_forward, rms_norm_fp8
-from cupy_rmsnorm._arrays import dlpack
 from cupy_rmsnorm._runtime import compiler, driver
 from cupy_rmsnorm.testing import assert_close
 
+from ..support.foreign import Foreign
 from ..support.oracle import same_bits
 
 X = np.random.default_rng(0).normal(size=(5, 64)).astype(np.float32)
 DELAY = 100_000_000  # GPU cycles
-
-
-class Foreign:
-    """Some library's array, which offers nothing but DLPack."""
-
-    def __init__(self, array, versioned=True, byte_offset=0):
-        self.array, self.versioned, self.byte_offset = array, versioned, byte_offset
-
-    def __dlpack_device__(self):
-        return self.array.__dlpack_device__()
-
-    def __dlpack__(self, stream=None, **newer):
-        if newer and not self.versioned:
-            raise TypeError("unexpected keyword argument")
-        capsule = self.array.__dlpack__(stream=stream, **newer)
-        if self.byte_offset:  # the same address, split in two
-            tensor = dlpack._Versioned.from_address(dlpack._pointer_of(capsule, b"dltensor_versioned")).tensor
-            tensor.data, tensor.byte_offset = tensor.data - self.byte_offset, self.byte_offset
-        return capsule
 
 
 @pytest.mark.parametrize("options", [{}, {"versioned": False}, {"byte_offset": 48}], ids=str)

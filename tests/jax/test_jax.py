@@ -14,7 +14,7 @@ import cupy_rmsnorm
 from cupy_rmsnorm import reference
 from cupy_rmsnorm._runtime import devices
 
-from ..api import test_mxfp8
+from ..support import mxfp8
 from ..support.backends import installed
 
 jax = pytest.importorskip("jax")
@@ -257,13 +257,13 @@ def test_a_shard_map_over_part_of_a_mesh_says_that_it_runs_the_formula():
 @pytest.mark.parametrize("scale_format", ["e8m0", "e8m0_tiled"])
 def test_e8m0_scales(place, scale_format):
     # On XLA's threads of a CPU subnormal numbers are zeros, and the kernels scale an infinity by one.
-    y = test_mxfp8.edges()[[0, 1, 2, 3, 7, 9] if place else [0, 1, 2, 3, 7, 8, 9]]
+    y = mxfp8.edges()[[0, 1, 2, 3, 7, 9] if place else [0, 1, 2, 3, 7, 8, 9]]
     found = jax.jit(functools.partial(ours.rms_norm_fp8, block_size=32, scale_format=scale_format))(
         np.zeros_like(y), None, y
     )
-    data, scales = test_mxfp8.quantised(y)
+    data, scales = mxfp8.quantised(y)
     np.testing.assert_array_equal(np.asarray(found.data).astype(np.float64), data)
-    np.testing.assert_array_equal(found.scale, scales if scale_format == "e8m0" else test_mxfp8.in_tiles(scales))
+    np.testing.assert_array_equal(found.scale, scales if scale_format == "e8m0" else mxfp8.in_tiles(scales))
 
 
 # ---- Stored programs.

@@ -1,5 +1,7 @@
 """Problems to plan, made without any array."""
 
+import os
+
 from cupy_rmsnorm._spec.checks import checked_problem
 from cupy_rmsnorm._spec.dtypes import accumulator
 from cupy_rmsnorm._spec.options import Options
@@ -53,3 +55,6 @@ def rotation(shape, table_dtype="bfloat16", width=None, **options):
 def modulation(shape, *more, **options):
     shapes = dict.fromkeys(("gain", "shift", *more), (shape[0], 1, shape[-1])) | {"weight": None}
     return {"shape": shape, "neighbours": shapes, "centered": True, **options}
+
+
+EXAMPLES = int(os.environ.get("CUPY_RMSNORM_TEST_EXAMPLES", "3"))

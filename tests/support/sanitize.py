@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 
+from . import fp8, group_norm, mxfp8, neighbours
 from .backends import LIMITS, Backend
 from .oracle import OPERATIONS, Case, check
 
@@ -31,20 +32,18 @@ CASES = [
 
 
 def run_norms(limits):
-    from ..api import test_fp8, test_group_norm, test_mxfp8, test_neighbours
-
     with Backend(f"gpu-{limits}") as backend:
-        for case in (*CASES, *test_neighbours.CASES.values()):
+        for case in (*CASES, *neighbours.CASES.values()):
             check(backend, case)
-        for case in test_group_norm.CASES.values() if not limits else ():  # it has one path on every GPU
-            test_group_norm.check(backend, case)
-        test_neighbours.test_q_and_k_of_a_packed_tensor_in_place(backend, (3, 300, 96), (-2, -1))
-        test_fp8.test_a_layer_norm_with_scales_that_are_powers_of_two_and_y_beside_it(backend, "e4m3", None)
+        for case in group_norm.CASES.values() if not limits else ():  # it has one path on every GPU
+            group_norm.check(backend, case)
+        neighbours.check_packed_q_and_k(backend, (3, 300, 96), (-2, -1))
+        fp8.check_layer_norm_with_powers_of_two(backend, "e4m3", None)
         for options in ({}, {"block_size": 128}, {"scale": np.float32([0.004])}):
-            test_fp8.check_quantised(backend, Case((5, 1152), "add"), **options)
-        test_fp8.check_quantised(backend, Case((3, 20001), layouts=ODD), "e5m2")
-        for arguments in test_mxfp8.CASES:
-            test_mxfp8.check(backend, *arguments)
+            fp8.check_quantised(backend, Case((5, 1152), "add"), **options)
+        fp8.check_quantised(backend, Case((3, 20001), layouts=ODD), "e5m2")
+        for arguments in mxfp8.CASES:
+            mxfp8.check(backend, *arguments)
 
 
 def run_torch_kernels():

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cupy_rmsnorm.torch as ours
 
-from ..api.test_hard_inputs import Y, near
+from ..support.hard_inputs import Y, near
 from ..support.torch_operations import EPS, example, results
 
 

@@ -16,8 +16,8 @@ from cupy_rmsnorm import reference
 from cupy_rmsnorm._arrays.kinds import to_numpy
 from cupy_rmsnorm.testing import assert_close
 
-from ...api.test_hard_inputs import DX, Y, near
 from ...support.backends import CAPTURE_MODE
+from ...support.hard_inputs import DX, Y, near
 from ...support.oracle import OPERATIONS, Case, assert_within_bounds
 from ...support.torch_operations import EPS, WRITTEN_OUT, example, fused, inputs, results
 

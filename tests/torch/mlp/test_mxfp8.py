@@ -15,10 +15,10 @@ from cupy_rmsnorm.torch import te
 from cupy_rmsnorm.torch._mlp import _gemm, _precision
 from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
 
-from ...api.test_mxfp8 import edges, in_tiles, quantised
+from ...support.blocks import build, relative_errors
+from ...support.mxfp8 import edges, in_tiles, quantised
+from ...support.te import BF16, E4M3, linear, step
 from ...support.torch_operations import scaled_mm
-from .test_mlp import build, relative_errors
-from .test_te import BF16, E4M3, linear, step
 
 E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)
 

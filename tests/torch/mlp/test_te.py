@@ -23,11 +23,9 @@ from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
 from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
 
 from ...support.backends import installed
+from ...support.blocks import both, build, relative_errors, written_out
+from ...support.te import BF16, E4M3, RECIPES, linear, step
 from ...support.torch_operations import results
-from .test_mlp import both, build, relative_errors, written_out
-
-BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
-needs_block_gemms = pytest.mark.skipif(torch.__version__ < "2.9", reason="torch has no GEMM with block scales")
 
 
 @pytest.mark.parametrize("kind", [te.RMSNorm, te.LayerNorm])
@@ -111,13 +109,6 @@ def test_the_names_can_be_found():
     assert {"LayerNormMLP", "fp8_autocast", "te", "megatron"} <= set(dir(ours))
     assert te.LayerNormMLP is ours.LayerNormMLP and te.fp8_autocast is ours.fp8_autocast
     assert all(len(getattr(te, name).__doc__) > 40 for name in te.__all__)
-
-
-def linear(device, sizes=(16, 48), **options):
-    block = te.LayerNormLinear(*sizes, device=device, **{"params_dtype": torch.float64} | options)
-    for parameter in block.parameters():
-        torch.nn.init.normal_(parameter, std=0.1 if parameter.ndim == 2 else 1)
-    return block, torch.randn(4, 8, sizes[0]).to(block.layer_norm_weight).requires_grad_()
 
 
 def linear_written_out(block, x):
@@ -228,20 +219,6 @@ def test_the_norm_gives_its_amax_beside_a_given_scale(place):
     wanted = F.rms_norm(x, (1160,), eps=1e-6)
     close(found["amax"], wanted.abs().amax(-1, keepdim=True))
     close(found["y"].float() * scale, wanted, rtol=0.0625, atol=1e-3)
-
-
-def step(block, x, recipe, call=lambda block, x: block(x)):
-    leaves = [x, *(parameter for parameter in block.parameters() if parameter.requires_grad)]
-    for leaf in leaves:
-        leaf.grad = None
-    with te.autocast(recipe=recipe):
-        y = call(block, x)
-    y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y))
-    return y, *(leaf.grad for leaf in leaves)
-
-
-RECIPES = [te.Float8CurrentScaling(True, te.Format.E4M3), te.DelayedScaling(margin=1), te.MXFP8BlockScaling()]
-RECIPES += [pytest.param(te.Float8BlockScaling(), marks=needs_block_gemms)]
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: type(recipe).__name__)

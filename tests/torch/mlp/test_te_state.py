@@ -16,8 +16,8 @@ import cupy_rmsnorm.torch as ours
 from cupy_rmsnorm.torch import te
 from cupy_rmsnorm.torch._mlp import _support
 
-from .test_mlp import build, relative_errors
-from .test_te import BF16, RECIPES, step
+from ...support.blocks import build, relative_errors
+from ...support.te import BF16, RECIPES, step
 
 same = functools.partial(close, rtol=0, atol=0)
 
