@@ -8,7 +8,7 @@ import pytest
 from cupy_rmsnorm._runtime import devices
 
 from .support.backends import H100, Backend, has_gpu, installed
-from .support.emulator import Recorder
+from .support.emulator import LaunchLog
 
 # JAX would otherwise take most of the GPU's memory in every worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -73,7 +73,7 @@ def fp8_device(kernel_device, monkeypatch):
 @pytest.fixture
 def recorder(monkeypatch):
     with installed("numpy"):
-        monkeypatch.setitem(devices.devices, devices.HOST, device := Recorder(H100))
+        monkeypatch.setitem(devices.devices, devices.HOST, device := LaunchLog(H100))
         yield device
 
 

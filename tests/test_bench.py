@@ -11,6 +11,7 @@ import torch
 from bench import __main__, jobs, report
 from bench.harness import side_by_side
 from bench.harness.section import Section
+from bench.models.qwen import with_uneven_norms
 from bench.sections import model
 
 from .support.logged_jobs import failing_job, job_that_times_nothing, logged_job
@@ -58,7 +59,7 @@ def test_a_section_from_a_later_run_is_published_with_its_own_gpu():
 
 
 def test_the_benchmarks_model_check_sees_a_missing_norm():
-    stock, tokens = model.with_uneven_norms(small_model("Qwen3")).bfloat16(), torch.randint(96, (2, 12))
+    stock, tokens = with_uneven_norms(small_model("Qwen3")).bfloat16(), torch.randint(96, (2, 12))
     model.check_against(stock, {"copy": copy.deepcopy(stock)}, tokens)
     broken = copy.deepcopy(stock)
     for layer in broken.model.layers:

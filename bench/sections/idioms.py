@@ -15,7 +15,7 @@ from torch import Tensor
 from ..harness.section import Bar, Rows, Section, Table
 from ..harness.timing import busy_microseconds
 from ..harness.variants import COMPILED, FUSED, STOCK, check_results, variant
-from ..models import own as own_models
+from ..models import own
 from ..models.qwen import with_uneven_norms
 
 NANO, FAST = "nanochat's style, training", "gpt-fast's style, training"
@@ -38,17 +38,17 @@ def _randn(*shape: int, requires_grad: bool = False) -> Tensor:
 
 def _nano() -> Workload:
     x = _randn(8, 2048, 1280, requires_grad=True)
-    return Workload(own_models.Nano(1280, 128, layers=4, tokens=2048), lambda model: model(x))
+    return Workload(own.Nano(1280, 128, layers=4, tokens=2048), lambda model: model(x))
 
 
 def _fast() -> Workload:
     x = _randn(4, 2048, 2048, requires_grad=True)
-    return Workload(own_models.Fast(2048, 128, 5632, layers=4, tokens=2048), lambda model: model(x))
+    return Workload(own.Fast(2048, 128, 5632, layers=4, tokens=2048), lambda model: model(x))
 
 
 def _dit() -> Workload:
     x, condition = _randn(64, 256, 1152, requires_grad=True), _randn(64, 1152, requires_grad=True)
-    return Workload(own_models.Diffusion(1152, 72, layers=4), lambda model: model(x, condition))
+    return Workload(own.Diffusion(1152, 72, layers=4), lambda model: model(x, condition))
 
 
 def _diffusers(name: str, blocks: str, settings: dict[str, Any], **arguments: Any) -> Workload:

@@ -3,7 +3,7 @@
 from .._arrays.request import ArrayRequest, answered, backward, forward
 from .._help.arrays import ARRAYS, BACKWARD
 from .._help.docstrings import documented
-from .._spec.options import Activation, Rounding
+from .._spec.options import GateActivation, Rounding
 from .._spec.results import (
     Array,
     GatedGradients,
@@ -16,7 +16,7 @@ from .annotations import AnyArray, Axis, DType
 @answered
 def gated_rms_norm(
     x: Array, gate: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
-    weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, activation: Activation = "silu",
+    weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, activation: GateActivation = "silu",
     gate_first: bool = False, out: AnyArray = None,
 ) -> ArrayRequest[Array]:
     """RMSNorm with a gate, as in Mamba.
@@ -44,7 +44,7 @@ def gated_rms_norm(
 @answered
 def gated_rms_norm_forward(
     x: Array, gate: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
-    weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, activation: Activation = "silu",
+    weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, activation: GateActivation = "silu",
     gate_first: bool = False, out: AnyArray = None,
 ) -> ArrayRequest[tuple[Array, Array]]:
     """`gated_rms_norm`, which also returns what `gated_rms_norm_backward` needs.
@@ -67,7 +67,7 @@ def gated_rms_norm_forward(
 @answered
 def gated_rms_norm_backward(
     dy: AnyArray, x: Array, gate: AnyArray, rstd: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *,
-    axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once", activation: Activation = "silu",
+    axis: Axis = -1, weight_offset: float = 0.0, rounding: Rounding = "once", activation: GateActivation = "silu",
     gate_first: bool = False, out: AnyArray = None,
     eps: float = 1e-6, out_dtype: DType = None,
 ) -> ArrayRequest[GatedGradients[Array]]:

@@ -12,7 +12,7 @@ import numpy as np
 from .dtypes import FLOATS, FP8, accumulator, dtype_name
 
 Rounding = Literal["once", "before_weight"]
-Activation = Literal["silu", "sigmoid"]
+GateActivation = Literal["silu", "sigmoid"]
 PostActivation = Literal["silu"]
 Fp8Format = Literal["e4m3", "e5m2"]
 ScaleFormat = Literal["float32", "e8m0", "e8m0_tiled"]
@@ -30,7 +30,7 @@ class Options(NamedTuple):
     rounding: Rounding = "once"
     out_dtype: str | None = None
     centered: bool = False
-    activation: Activation | None = None  # of the gate
+    activation: GateActivation | None = None  # of the gate
     gate_first: bool = False
     residual_dtype: str | None = None  # of the total
     fp8: Fp8Format | None = None
@@ -188,7 +188,7 @@ _CHECKS: dict[str, Callable[..., Any]] = {
     "eps": functools.partial(_real, least=0.0),
     "weight_offset": functools.partial(_real, least=-_LARGEST_FLOAT32),
     "rounding": functools.partial(one_of, allowed=get_args(Rounding)),
-    "activation": functools.partial(one_of, allowed=get_args(Activation)),
+    "activation": functools.partial(one_of, allowed=get_args(GateActivation)),
     "post_activation": functools.partial(one_of, allowed=(None, *get_args(PostActivation))),
     "rotary_dim": _rotary_dim,
     "groups": _count,

@@ -5,11 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from .. import _api
 from .._help.docstrings import result_with, set_signature, text_for_namesake
-from . import _version  # noqa: F401  (it must refuse an old JAX before anything else fails on one)
+from . import _version  # it must refuse an old JAX before anything else fails on one
 from ._launch import export_checks
 from ._primitives import normalize
 
@@ -44,7 +42,7 @@ def _adapted(of_arrays: Any) -> Callable[..., Any]:
         of_arrays, f"`cupy_rmsnorm.{name}` on JAX arrays, which may be traced.", lists_outputs=False
     )
     inputs = [parameter for each, parameter in parameters.items() if each not in outs]
-    set_signature(function, inspect.Signature(inputs, return_annotation=result_with(of_arrays, jax.Array)))
+    set_signature(function, inspect.Signature(inputs, return_annotation=result_with(of_arrays, _version.jax.Array)))
     return function
 
 

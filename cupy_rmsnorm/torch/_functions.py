@@ -10,7 +10,7 @@ from .._help.arrays import FP8
 from .._help.docstrings import documented
 from .._help.tensors import TENSORS
 from .._spec.e8m0 import as_bytes, as_e8m0
-from .._spec.options import Activation, Fp8Format, PostActivation, Rounding, ScaleFormat
+from .._spec.options import Fp8Format, GateActivation, PostActivation, Rounding, ScaleFormat
 from .._spec.results import Quantized
 from ._dispatch import operators, scripting
 from ._dispatch.norm import CENTERED, RMS, added_norm, norm_settings, plain_norm
@@ -249,7 +249,7 @@ def add_modulated_norm(
 def gated_rms_norm(
     input: Tensor, gate: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None, *,
     bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
-    out_dtype: torch.dtype | None = None, memory_efficient: bool = False, activation: Activation = "silu",
+    out_dtype: torch.dtype | None = None, memory_efficient: bool = False, activation: GateActivation = "silu",
     gate_first: bool = False,
 ) -> Tensor:
     """RMSNorm with a gate, as in Mamba.

@@ -17,7 +17,7 @@ from ._dispatch.request import Request, present
 from ._dispatch.scripting import FIVE_TENSORS, SETTINGS, options_from, padded_results, translate
 from ._fusion.log import FusionLog
 
-State = dict[str, Any]
+PickledState = dict[str, Any]
 
 
 # ---- Names. A pickle names each class and function by the module that it was in.
@@ -58,12 +58,12 @@ for _name in _MODULES_THAT_ARE_GONE:
 # ---- Version 0.1.
 
 
-def norm_module(state: State) -> State:
+def norm_module(state: PickledState) -> PickledState:
     """It had no `axis`. A default on the class would not do, since TorchScript sees only the instance."""
     return {"axis": None} | state
 
 
-def patch_options(options: State, names: Collection[str]) -> State:
+def patch_options(options: PickledState, names: Collection[str]) -> PickledState:
     """It stored what it had found out about a patched norm beside the options. That is now probed again on loading."""
     return {name: value for name, value in options.items() if name in names}
 
@@ -71,7 +71,7 @@ def patch_options(options: State, names: Collection[str]) -> State:
 _MLP_PARAMETERS = ("layer_norm_weight", "layer_norm_bias", "fc1_weight", "fc1_bias", "fc2_weight", "fc2_bias")
 
 
-def _with_roles(state: State) -> State:
+def _with_roles(state: PickledState) -> PickledState:
     """Its only block was LayerNormMLP, in which each parameter's role is its name."""
     return {"_roles": {name: name for name in _MLP_PARAMETERS}} | state
 
@@ -104,7 +104,7 @@ class _Ledger(dict[Any, bool]):
     """What a report held in place of a `FusionLog`. In 0.2 it had the entries and no attributes."""
 
 
-def report(state: State) -> State:
+def report(state: PickledState) -> PickledState:
     state = dict(state)
     if (ledger := state.pop("ledger", None)) is not None:
         state["log"] = log = FusionLog()
@@ -119,8 +119,10 @@ def report(state: State) -> State:
 
 
 def te_block(
-    state: State, storage_class: Callable[..., Any], quantized_weight: Callable[[Tensor, Tensor, torch.dtype], Tensor]
-) -> State:
+    state: PickledState,
+    storage_class: Callable[..., Any],
+    quantized_weight: Callable[[Tensor, Tensor, torch.dtype], Tensor],
+) -> PickledState:
     """`fp8_model_init` made plain FP8 parameters, each with its scale's bits in a buffer.
 
     `quantized_weight(values, scale, dtype)` makes today's kind. An option that a version lacked has its class's value.

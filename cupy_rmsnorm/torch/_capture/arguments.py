@@ -11,7 +11,10 @@ from .refusal import Refusal
 
 
 def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
-    """Raises a Refusal for anything that a block could keep state in. That would take a graph for each step."""
+    """The tensors among the values, at any depth.
+
+    Raises a Refusal for an object in which a block could keep state, since each step would then need a new graph.
+    """
     for each in values:
         if isinstance(each, Tensor):
             if type(each) not in PLAIN_TYPES or each.is_nested:
@@ -34,9 +37,10 @@ def _is_frozen_dataclass(value: object) -> bool:
 
 
 def varying_axes(tensor: Tensor, lengths: Sequence[int]) -> range:
-    """All but a last axis that is a width, which our kernels need fixed. `lengths` are the first argument's others.
+    """The axes that start as symbols: all but a last one that is a width, which our kernels need fixed.
 
-    An axis that this misses becomes a symbol once it has changed, at the cost of one more graph.
+    `lengths` are the first argument's sizes without its width. An axis that this misses becomes a symbol once it
+    has changed, at the cost of one more graph.
     """
     is_mask = tensor.ndim == 4 and tensor.shape[1] == 1 and tensor.shape[-1] >= max(lengths, default=0)
     is_mask = is_mask and tensor.shape[2] in (1, *lengths)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
-from .._decode.step import Step, running
+from .._decode.step import DecodingStep, running
 from .._dispatch import checkpoints, internals
 from .._dispatch.kernels import has_kernels
 from .._fusion.log import FusionLog
 from . import arguments, caches, sizes
-from .graphs import AlikeBlocks, Arguments, BlockGraph, CandidateGraphs
+from .graphs import AlikeBlocks, BlockArguments, BlockGraph, CandidateGraphs
 from .inventory import Inventory
 from .marks import PatchedNorm, is_block_forward
 from .refusal import Refusal
@@ -44,11 +44,14 @@ class _Route(NamedTuple):
     candidates: CandidateGraphs
     view: caches.CacheView | None
     first: Tensor  # the first tensor among the arguments
-    step: Step | None  # the decoding step that is being rehearsed or captured, if this call is part of one
+    step: DecodingStep | None  # the decoding step that is being rehearsed or captured, if this call is part of one
 
 
 class Block:
-    """`name` is its path in the model. A part is a child of a block that could not be captured whole."""
+    """The state of one block. `name` is its path in the model.
+
+    A part is a child of a block that could not be captured whole, and is treated as a block itself.
+    """
 
     def __init__(self, fusion: FusedModel, class_name: str, name: str = "", is_part: bool = False) -> None:
         self.fusion, self.class_name, self.name, self.is_part = fusion, class_name, name, is_part
@@ -81,7 +84,7 @@ class Block:
             refusal = raised.without_frames()
         return self._call_own_forward(given, refusal)
 
-    def _call_graph(self, given: Arguments) -> Any:
+    def _call_graph(self, given: BlockArguments) -> Any:
         """Raises a Refusal, with nothing changed, if the block's own forward must answer."""
         route = _or_refusal(self._route_of, given)
         with route.view or _NO_VIEW:
@@ -98,7 +101,9 @@ class Block:
         self.calls.fused += 1
         return result
 
-    def _call_in_checkpoint(self, given: Arguments, checkpoint: checkpoints.Checkpoint | checkpoints.OtherHooks) -> Any:
+    def _call_in_checkpoint(
+        self, given: BlockArguments, checkpoint: checkpoints.Checkpoint | checkpoints.OtherHooks
+    ) -> Any:
         """The route is chosen once, in forward. Its recomputation follows it, whatever has changed since."""
         module, args, kwargs = given.values()
         if isinstance(checkpoint, checkpoints.OtherHooks):
@@ -119,7 +124,7 @@ class Block:
         self.calls.fused += 1
         return graph.run(module, args, kwargs)
 
-    def _call_own_forward(self, given: Arguments, refusal: Refusal) -> Any:
+    def _call_own_forward(self, given: BlockArguments, refusal: Refusal) -> Any:
         module, args, kwargs = given.values()
         if refusal.tries_parts and not self._has_opened:
             self._has_opened = True
@@ -129,8 +134,8 @@ class Block:
         self.calls.unfused[refusal.reason] += 1
         return result
 
-    def _route_of(self, given: Arguments) -> _Route:
-        """It also makes every test that Dynamo's guards do not."""
+    def _route_of(self, given: BlockArguments) -> _Route:
+        """Finds the graphs that may serve the call, after making every test that Dynamo's guards do not make."""
         module, args, kwargs = given.values()
         if internals.is_watched() or internals.has_function_mode() or internals.compiler_is_waiting():
             raise Refusal("a tracer, a function transform or a torch mode was active", tries_parts=False)
@@ -162,7 +167,7 @@ class Block:
             )
         return self._inventory, self._alike
 
-    def _graph_for(self, given: Arguments, route: _Route) -> BlockGraph:
+    def _graph_for(self, given: BlockArguments, route: _Route) -> BlockGraph:
         graph = route.candidates.find(given) or self._new_graph(given, route)
         if graph.objection:
             raise Refusal(graph.objection, tries_parts=False)
@@ -176,7 +181,7 @@ class Block:
                 raise Refusal(_TOO_SMALL, tries_parts=False)
         return graph
 
-    def _new_graph(self, given: Arguments, route: _Route) -> BlockGraph:
+    def _new_graph(self, given: BlockArguments, route: _Route) -> BlockGraph:
         candidates, view, first, step = route
         if candidates.refusal:
             raise Refusal(candidates.refusal.reason, candidates.refusal.tries_parts)
@@ -223,7 +228,7 @@ def _first_tensor(values: tuple[object, ...]) -> Tensor:
 
 
 class _NoMoreGraphs(Refusal):
-    """It holds for later calls of the same kind too, unless this call was one that the block itself refuses."""
+    """A refusal that also holds for later calls of the same kind, unless the block's own forward raises for this one."""
 
     def __init__(self, candidates: CandidateGraphs, refusal: Refusal) -> None:
         super().__init__(refusal.reason, refusal.tries_parts)
@@ -234,7 +239,7 @@ class _NoMoreGraphs(Refusal):
 
 
 class _GraphRaised(Refusal):
-    """If the block's own forward then succeeds, the graph does not stand for it, and is not used again."""
+    """A graph has raised. If the block's own forward then succeeds, the graph is wrong, and is not used again."""
 
     def __init__(self, graph: BlockGraph, error: Exception) -> None:
         first_line = str(error).partition("\n")[0]
@@ -254,7 +259,7 @@ _UNDER_OTHER_HOOKS = Refusal(
 
 
 def _modes(module: Module) -> Hashable:
-    """An attention backend lays its result out in its own way, and a trace takes that layout for granted."""
+    """The modes that a graph takes for granted. Attention's backends count, since each has its own result layout."""
     return module.training, is_grad_enabled(), torch.is_autocast_enabled(), internals.attention_backends()
 
 

@@ -22,7 +22,7 @@ _PAIR = "EncoderDecoderCache"
 
 
 def is_cache(kind: type) -> bool:
-    """Of any kind. `CacheView` says whether it can be served."""
+    """Whether it is any of transformers' caches. `CacheView` says whether that kind can be served."""
     return any(each.__module__ == _HOME and each.__name__ == "Cache" for each in kind.__mro__)
 
 
@@ -36,7 +36,10 @@ def _refuse_other_layer() -> NoReturn:  # type: ignore[misc]
 
 
 class OneLayer:
-    """Stands for a list. Comparing two symbolic ints fixes neither, so one graph serves every index."""
+    """Stands for the list of a cache's layers, and has only one of them.
+
+    Its index is a symbol in the trace, and comparing two symbols fixes neither. So one graph serves every index.
+    """
 
     def __init__(self, layers: list[Any], index: int) -> None:
         self.cache_index, self.length = index, len(layers)

@@ -13,11 +13,14 @@ from .mentions import mentions_norm
 _CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)  # they have no forward
 _LISTS = (*_CONTAINERS, torch.nn.Sequential)
 _Test = Callable[[Module], bool]
-Named = tuple[str, Module]
+NamedModule = tuple[str, Module]
 
 
-def blocks_of(root: Module, name: str) -> list[Named]:
-    """Those with norm modules, then others whose code mentions a norm. A model without repeated blocks is one."""
+def blocks_of(root: Module, name: str) -> list[NamedModule]:
+    """The model's blocks: first those that have norm modules, then others whose code mentions a norm.
+
+    A model without repeated blocks is itself the one block.
+    """
     blocks = list(_blocks(root, name, _has_norm_modules, is_listed=False))
     taken = {each for _, block in blocks for each in block.modules()}
     others = _blocks(root, name, _may_have_norms, is_listed=False)
@@ -27,12 +30,12 @@ def blocks_of(root: Module, name: str) -> list[Named]:
     return list(_blocks(root, name, _test_for(root), is_listed=True))
 
 
-def children_with_norms(module: Module, name: str) -> Iterator[Named]:
+def children_with_norms(module: Module, name: str) -> Iterator[NamedModule]:
     return _children(module, name, _test_for(module))
 
 
 def is_wrapper(module: Module) -> bool:
-    """Such as FSDP1's, DDP's, a checkpoint's or a compiled module's; or a list that has no forward."""
+    """Whether it only holds other modules, as FSDP1's, DDP's or a checkpoint's wrapper does, or a ModuleList."""
     is_torchs = type(module).__module__.startswith(WRAPPERS_HOMES)
     return isinstance(module, _CONTAINERS) or (is_torchs and len([*module.children()]) == 1)
 
@@ -46,18 +49,18 @@ def _has_norm_modules(module: Module) -> bool:
 
 
 def _may_have_norms(module: Module) -> bool:
-    """A module that has neither children nor a matrix is at most a norm itself."""
+    """Whether it has a norm module or mentions a norm. One with no children and no matrix is too small to count."""
     if _is_norm(module) or not ([*module.children()] or any(each.ndim > 1 for each in module.parameters())):
         return False
     return any(_is_norm(each) or mentions_norm(each) for each in module.modules())
 
 
 def _test_for(module: Module) -> _Test:
-    """A mention is only a guess, so it counts only where there is nothing better."""
+    """How to tell which children have norms. A mention is only a guess, so it counts only without norm modules."""
     return _has_norm_modules if _has_norm_modules(module) else _may_have_norms
 
 
-def _children(module: Module, name: str, has_norms: _Test) -> Iterator[Named]:
+def _children(module: Module, name: str, has_norms: _Test) -> Iterator[NamedModule]:
     for own_name, child in module.named_children():
         if has_norms(child):
             yield f"{name}.{own_name}".lstrip("."), child
@@ -72,8 +75,11 @@ def _holds_repeats(module: Module, has_norms: _Test) -> bool:
     return False
 
 
-def _blocks(module: Module, name: str, has_norms: _Test, is_listed: bool) -> Iterator[Named]:
-    """The outermost items of a list that have norms below them, and no such items that repeat."""
+def _blocks(module: Module, name: str, has_norms: _Test, is_listed: bool) -> Iterator[NamedModule]:
+    """The outermost items of a list that have norms below them, and that hold no such repeated items themselves.
+
+    `is_listed` says whether the module is an item of a list.
+    """
     if is_listed and not (is_wrapper(module) or _holds_repeats(module, has_norms)):
         yield name, module
         return

@@ -18,7 +18,7 @@ _MOST_TRACES_OF_ALIKE_BLOCKS, _MOST_CANDIDATES = 32, 8
 _MOST_GRAPHS_FOR_A_SIZE = 2
 _numbers = itertools.count()
 
-Arguments = dict[str, Any]  # `module`, `args` and `kwargs`, as the guards take them
+BlockArguments = dict[str, Any]  # `module`, `args` and `kwargs`, as the guards take them
 
 
 class BlockGraph:
@@ -35,14 +35,14 @@ class BlockGraph:
 
 
 class CandidateGraphs:
-    """The graphs for one kind of call: one mode, with arguments of the same types."""
+    """The graphs that may serve one kind of call: in one mode, with arguments of the same types."""
 
     def __init__(self, is_for_replay: bool) -> None:
         self.is_for_replay = is_for_replay
         self.graphs: list[BlockGraph] = []
         self.refusal: Refusal | None = None  # once there is one, no graph is added
 
-    def find(self, arguments: Arguments) -> BlockGraph | None:
+    def find(self, arguments: BlockArguments) -> BlockGraph | None:
         for graph in self.graphs:
             if graph.guards.hold(arguments) and graph.premises.hold():
                 return graph
@@ -52,7 +52,7 @@ class CandidateGraphs:
         """Raises a Refusal if a graph for a call with these tensors, which none serves, would be the next of many."""
         self.graphs = [graph for graph in self.graphs if graph.premises.hold() and not graph.guards.have_lapsed()]
         shapes = {
-            tracing.Axis(number, axis): size
+            tracing.TensorAxis(number, axis): size
             for number, each in enumerate(tensors)
             for axis, size in enumerate(each.shape)
         }
@@ -70,7 +70,7 @@ class CandidateGraphs:
 
 
 class AlikeBlocks:
-    """Blocks that are built alike: of the same classes, with parameters of the same shapes."""
+    """Blocks of the same classes, with parameters of the same shapes. They share their graphs."""
 
     def __init__(self, class_name: str, code: CodeCheck) -> None:
         self.code = code  # one for all of them, which is then in the processor's cache
@@ -83,7 +83,7 @@ class AlikeBlocks:
         return self._shelves.get(key) or self._shelves.setdefault(key, CandidateGraphs(is_for_replay))
 
     def add_graph(
-        self, candidates: CandidateGraphs, arguments: Arguments, given: Sequence[Tensor], cached: Sequence[Tensor]
+        self, candidates: CandidateGraphs, arguments: BlockArguments, given: Sequence[Tensor], cached: Sequence[Tensor]
     ) -> BlockGraph:
         """`given` are the tensors among the arguments, and `cached` those in the block's layer of the cache."""
         tensors = [*dict.fromkeys([*given, *cached])]

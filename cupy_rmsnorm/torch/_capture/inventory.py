@@ -17,7 +17,10 @@ _NEVER_TRACED = ("reset_parameters", "extra_repr")
 
 
 class Inventory:
-    """`is_ours` tells whether a forward that is set on an instance is the one that `patch` put there."""
+    """A block's modules, hooks and forwards, as they were when it was listed.
+
+    `is_ours` tells whether a forward that is set on an instance is the one that `patch` put there.
+    """
 
     def __init__(self, block: Module, is_ours: Callable[[object], bool]) -> None:
         named = list(block.named_modules())
@@ -43,7 +46,7 @@ class Inventory:
         return list(map(dict.get, self._attributes, itertools.repeat("forward")))
 
     def holds(self) -> bool:
-        """Of all but the code. It runs on every call, so each walk is one that Python makes in C."""
+        """Whether the modules, hooks and forwards are unchanged. Every call asks, so each loop is one that runs in C."""
         return (
             self._find_hooks() == self._has_hooks
             and list(map(_children, self._attributes)) == self._children
@@ -73,7 +76,7 @@ class CodeCheck:
 
 
 def _classes_in(modules: Iterable[Module]) -> list[type]:
-    """Theirs, those of the objects that they call, such as attention processors, and the bases of both."""
+    """The modules' classes, those of the objects that they call, such as attention processors, and all their bases."""
     classes = []
     for module in modules:
         helpers = [each for each in vars(module).values() if callable(each) and not isinstance(each, type)]
@@ -83,7 +86,7 @@ def _classes_in(modules: Iterable[Module]) -> list[type]:
 
 
 def _methods_of(owner: type) -> list[str]:
-    """Those that a forward may run."""
+    """The names of the class's methods that a forward may run."""
     is_library = owner.__module__.startswith(("torch.", "cupy_rmsnorm."))
     names = [name for name in vars(owner) if name not in _NEVER_TRACED and not name.startswith("__")]
     names = [name for name in names if "forward" in name or not is_library]

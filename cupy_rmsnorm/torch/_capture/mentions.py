@@ -18,7 +18,7 @@ _MOST_FUNCTIONS = 100
 
 
 def mentions_norm(module: Module) -> bool:
-    """In its forward, in a function that it keeps as an attribute, or in the functions and methods that those name."""
+    """It looks in the forward, in functions that the module holds, and in the functions and methods that those name."""
     kept = [getattr(each, "func", each) for name, each in vars(module).items() if name != "forward"]
     functions = [type(module).forward, *(each for each in kept if isinstance(each, types.FunctionType))]
     return any(_mentions_norm(function, type(module)) for function in functions)  # type: ignore[arg-type]
@@ -49,7 +49,7 @@ def _words_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _functions_named(words: set[str], function: types.FunctionType, owner: object) -> Iterator[object]:
-    """Among its globals, its closure, the class's methods, and the modules that it names."""
+    """The functions that those words name in its globals, its class or a Python module, and those in its closure."""
     named = [function.__globals__.get(word) for word in words]
     homes = [
         vars(each) for each in named if isinstance(each, types.ModuleType) and not each.__name__.startswith("torch")

@@ -20,7 +20,10 @@ class CachedAnswer(NamedTuple):
 
 
 class Premises:
-    """`code` has each function that the trace stepped through, with its globals."""
+    """The functions and cached answers that a trace used.
+
+    `code` has each function that the trace stepped through, with its globals.
+    """
 
     def __init__(self, code: Iterable[tuple[CodeType, dict[str, Any]]], answers: Iterable[CachedAnswer]) -> None:
         places = {
@@ -48,9 +51,9 @@ def is_unchanging(module_name: str | None) -> bool:
 
 
 def ask_cache(function: Any, args: Iterable[object] | None, kwargs: Mapping[str, object]) -> CachedAnswer:
-    """Dynamo would ignore the cache and run the function on every call. `args` is None if they are no constants.
+    """Calls a function under `lru_cache`, which Dynamo would run on every call. `args` is None if any is no constant.
 
-    Only an answer that can stand in a graph as a constant is taken. For any other this raises a Refusal.
+    Raises a Refusal unless the answer can stand in a graph as a constant.
     """
     refusal = Refusal(f"it calls `{function.__name__}`, whose cache a graph would bypass")
     if args is None:

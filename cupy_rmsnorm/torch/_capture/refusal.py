@@ -18,7 +18,7 @@ class Refusal(Exception):
         return cls(f"{reason} ({type(error).__name__}: {first_line[:120]})", tries_parts=False)
 
     def without_frames(self) -> "Refusal":
-        """Kept in a variable, it would make a cycle with the frames that it passed, which hold the block."""
+        """Drops the traceback, whose frames hold the block. Kept in a variable, it would make a cycle with them."""
         self.__context__ = None
         return self.with_traceback(None)
 

@@ -48,7 +48,7 @@ _BLIND_TO_FLOATS = {
 _KNOW_OF_THE_TRACE = ("torch", "cupy_rmsnorm", "kernels")
 
 
-class Axis(NamedTuple):
+class TensorAxis(NamedTuple):
     tensor: int  # its place among the call's tensors
     axis: int
 
@@ -64,7 +64,7 @@ class Trace:
     launches_saved: int  # over plain `patch`
     largest_fused: int  # the bytes of the largest result of one of our calls, in the call that was traced
     can_run_again: bool  # whether a run that raised has left nothing changed
-    fixed_sizes: dict[Axis, int]  # of the axes that began as symbols, and that the block's code then fixed
+    fixed_sizes: dict[TensorAxis, int]  # of the axes that began as symbols, and that the block's code then fixed
 
 
 class _Tracer:
@@ -157,11 +157,11 @@ class _Tracer:
         )
 
 
-def _fixed_sizes(graph: Graph, inputs: Sequence[object], symbolic_axes: dynamo.SymbolicAxes) -> dict[Axis, int]:
+def _fixed_sizes(graph: Graph, inputs: Sequence[object], symbolic_axes: dynamo.SymbolicAxes) -> dict[TensorAxis, int]:
     """Dynamo always fixes a size of 0 or 1, so those say nothing about the block and are left out."""
     placeholders = dict(zip(map(id, inputs), graph.find_nodes(op="placeholder"), strict=True))
     return {
-        Axis(number, axis): tensor.shape[axis]
+        TensorAxis(number, axis): tensor.shape[axis]
         for number, (tensor, axes) in enumerate(symbolic_axes)
         if id(tensor) in placeholders
         for axis in axes
@@ -187,12 +187,12 @@ _tracers: list[_Tracer] = []  # Dynamo's lock lets only one thread trace
 
 @constant_under_dynamo
 def refuse_trace(objection: str) -> None:
-    """For code that is being traced. Dynamo runs this at once."""
+    """Stops the trace from inside the code that is being traced. Dynamo runs this at once."""
     _tracers[-1].refuse(objection)
 
 
 def _call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The mark keeps the graph from being empty, in which case Dynamo would run the call without asking the backend."""
+    """Calls the block's own forward. The mark is a node, without which Dynamo would run a block that has none."""
     inductor.mark("")
     return own_forward(module, *args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
 

@@ -17,7 +17,7 @@ _NUMBERS_AND_TEXT = (int, float, str)
 _TOKEN_TYPES, _TEXT = "mm_token_type_ids", 0
 
 
-class Arguments:
+class StepArguments:
     """Each tensor has a buffer, into which every step copies it. Any other argument must stay what it is.
 
     `accepted` are the names of the parameters of the model's forward.

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from . import eligibility, recorder
-from .arguments import Arguments
+from .arguments import StepArguments
 from .reasons import NotReplayed, from_error
 from .snapshot import Snapshot
-from .step import Step, is_known_function
+from .step import DecodingStep, is_known_function
 
 
 class Recording:
@@ -37,10 +37,10 @@ class Recording:
         eligibility.check_model(self._model)
         try:
             self._room.open(steps_left)
-            self._arguments = Arguments(kwargs, self._room, inspect.signature(self._model.forward).parameters)
+            self._arguments = StepArguments(kwargs, self._room, inspect.signature(self._model.forward).parameters)
             self._padding_stays_in_front = self._arguments.pads_only_in_front() and _appends_to_its_mask(self._model)
             with self._room.undoing_on_failure():
-                step = Step(self._padding_stays_in_front)
+                step = DecodingStep(self._padding_stays_in_front)
                 output = self._run(step)
                 self._room.check_mask_values(step.masks)
                 self._mask_count = len(step.masks)
@@ -70,7 +70,7 @@ class Recording:
 
     def _capture(self) -> Callable[[], None]:
         """If its Python changes anything, the first launch completes this step, and the next is not replayed."""
-        step = Step(self._padding_stays_in_front, masks_of_rehearsal=self._mask_count)
+        step = DecodingStep(self._padding_stays_in_front, masks_of_rehearsal=self._mask_count)
         try:
             lent = self._resources.enter_context(recorder.borrowed(self._room.device))
             self._launch, self._output = lent.record(lambda: self._run(step))
@@ -82,7 +82,7 @@ class Recording:
         self._launch = self._output = None
         self._resources.close()
 
-    def _run(self, step: Step) -> Any:
+    def _run(self, step: DecodingStep) -> Any:
         with _without_autocasts_cache(), self._room.stepping(), step.watching():
             output = self._forward(**self._arguments.fixed)
         self._room.check_masks(step.masks)

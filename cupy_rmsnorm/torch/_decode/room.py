@@ -59,7 +59,7 @@ def _class_with_room(layer_class: type) -> type:
     return metaclass(f"{layer_class.__name__}WithRoom", (LayerWithRoom, layer_class), {"__module__": __name__})
 
 
-class _Layout(NamedTuple):
+class _CacheLayout(NamedTuple):
     """What the buffers of all layers with one window have in common."""
 
     window: int | None
@@ -70,7 +70,7 @@ class _Layout(NamedTuple):
 class _GrowingLayer(NamedTuple):
     own: Any  # the caller's
     stand_in: Any
-    layout: _Layout
+    layout: _CacheLayout
 
 
 class Room:
@@ -298,8 +298,8 @@ def _spare_places(growing: Sequence[Any]) -> int:
     return int(min(max(affordable, _FEWEST_SPARE), _MOST_SPARE))
 
 
-def _layouts(growing: Sequence[Any], spare: int) -> dict[int | None, _Layout]:
-    layouts: dict[int | None, _Layout] = {}
+def _layouts(growing: Sequence[Any], spare: int) -> dict[int | None, _CacheLayout]:
+    layouts: dict[int | None, _CacheLayout] = {}
     for layer in growing:
         window, length = _window_of(layer), layer.get_seq_length()
         if window not in layouts:
@@ -307,5 +307,5 @@ def _layouts(growing: Sequence[Any], spare: int) -> dict[int | None, _Layout]:
             capacity = -(-(filled + spare) // _ALIGNMENT) * _ALIGNMENT
             while any(capacity == each.capacity for each in layouts.values()):
                 capacity += _ALIGNMENT
-            layouts[window] = _Layout(window, filled, capacity)
+            layouts[window] = _CacheLayout(window, filled, capacity)
     return layouts

@@ -25,7 +25,14 @@ KNOWN_HOMES = ("torch", "transformers", "peft", "accelerate.utils", "huggingface
 _KNOWN_STANDARD_HOMES = sys.stdlib_module_names - {"unittest", "random", "secrets", "uuid", "datetime"}
 # What runs below these is not the model's doing: a lazy import, a log's handler, a block's guards, or the compiling
 # of a kernel.
-_SERVICES = ("importlib", "logging", "warnings", "cupy_rmsnorm._runtime", "cupy_rmsnorm.torch._dispatch")
+_SERVICES = (
+    "importlib",
+    "logging",
+    "warnings",
+    "cupy_rmsnorm._runtime",
+    "cupy_rmsnorm.torch._dispatch",
+    "cupy_rmsnorm.torch._capture.dynamo",
+)
 _OUR_FOLDER = str(Path(__file__).parents[2])
 _MASKS_HOME, _MASK_MAKER = "transformers.masking_utils", "sdpa_mask"
 _CAUSAL = "causal_mask_function"
@@ -49,7 +56,7 @@ class _Running(threading.local):
 running = _Running()
 
 
-class Step:
+class DecodingStep:
     """A capture runs the code that its rehearsal ran, so it is followed only until it has made as many masks."""
 
     def __init__(self, padding_stays_in_front: bool, masks_of_rehearsal: int | None = None) -> None:

@@ -96,7 +96,7 @@ class Activation(NamedTuple):
         return output.to(dtype)
 
 
-class _Addresses(NamedTuple):
+class _AddressList(NamedTuple):
     """In the order of kernels_cu/mlp/activation.cuh. One that a call lacks is 0."""
 
     a: int
@@ -163,13 +163,13 @@ def _launched(
     if doutput is not None:
         doutput = aligned(doutput)
         if len(hidden) == len(results):  # a gradient for each
-            at = _Addresses(a_at, b_at, doutput=doutput.data_ptr(), da=first, db=last)
+            at = _AddressList(a_at, b_at, doutput=doutput.data_ptr(), da=first, db=last)
         else:
-            at = _Addresses(a_at, b_at, output=first, doutput=doutput.data_ptr(), da=last, db=last + half)
+            at = _AddressList(a_at, b_at, output=first, doutput=doutput.data_ptr(), da=last, db=last + half)
     elif scale is not None:
-        at = _Addresses(a_at, b_at, output=first, scale=scale.data_ptr(), largest=last)
+        at = _AddressList(a_at, b_at, output=first, scale=scale.data_ptr(), largest=last)
     else:
-        at = _Addresses(a_at, b_at, output=first)
+        at = _AddressList(a_at, b_at, output=first)
     blocks, elements = _blocks(rows, cols, size)
     reals = activation.alpha, activation.limit, activation.linear_offset
     rest = struct.pack("=4q3d" if size == 8 else "=4q3f", rows, a_pitch, b_pitch, width, *reals)

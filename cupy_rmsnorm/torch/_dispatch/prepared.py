@@ -2,6 +2,9 @@
 
 A key says what is asked for. Under it stands an entry for each set of dtypes, ranks and widths, with the guard that
 recognises those. A caller looks one up only while `internals.guards_suffice()`, or inside an operator.
+
+Each way into the kernels looks here first, with a key that it can build without checking its arguments.
+docs/architecture.md lists them, with what each saves.
 """
 
 from collections.abc import Callable, Hashable, Sequence

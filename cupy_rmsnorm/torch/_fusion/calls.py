@@ -40,10 +40,10 @@ def joined_norms(
 
 def summed(options: str, **terms: Tensor) -> Tensor:
     """x + shift, or x alone, in the dtype and the layout that the options give y."""
-    return (_Sum.apply if is_watched() else _apply_sum)(options, *terms.values())  # type: ignore[no-any-return]
+    return (_SumFunction.apply if is_watched() else _apply_sum)(options, *terms.values())  # type: ignore[no-any-return]
 
 
-class _Sum(torch.autograd.Function):
+class _SumFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: str, *terms: Tensor) -> Tensor:
         return compute_or_show(Request(from_text(options), present(("x", "shift"), terms), ("y",)))["y"]
@@ -55,11 +55,11 @@ class _Sum(torch.autograd.Function):
 
 def activation(curve: str, *inputs: Tensor) -> Tensor:
     """curve(a), or curve(a) · b, with eager code's roundings. It saves its inputs, and not the curve's values."""
-    apply = _Activation.apply if is_watched() else _apply_activation
+    apply = _ActivationFunction.apply if is_watched() else _apply_activation
     return apply(Activation(curve, gated=len(inputs) == 2, stepwise=True), *inputs)  # type: ignore[no-any-return]
 
 
-class _Activation(torch.autograd.Function):
+class _ActivationFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activation: Activation, *inputs: Tensor) -> Any:
         ctx.activation = activation
@@ -75,5 +75,5 @@ class _Activation(torch.autograd.Function):
         return None, *ctx.activation.gradients(inputs, doutput)
 
 
-_apply_sum, _apply_activation = direct_apply(_Sum), direct_apply(_Activation)
+_apply_sum, _apply_activation = direct_apply(_SumFunction), direct_apply(_ActivationFunction)
 ALL = fused_norm, norm_beside_residual, joined_norms, summed, activation

@@ -12,7 +12,7 @@ from .log import Finding, Place
 from .memory import Memory, inputs_memory, joint_memory, memory_of, outputs_memory, share_memory
 from .operations import NodeKind, hides_shapes, kind_of, name_of
 from .probe import probe
-from .rewrite import Refused, Rewrite
+from .rewrite import Rewrite, RewriteRefused
 from .rules import RULES, Rule
 from .site import Site, sites_of
 from .tidy import copy_first_entries, merge_repeats, open_sites, tidy
@@ -24,7 +24,10 @@ _ALWAYS_SAVED = ("weight", "bias")
 
 
 def fuse(graph: Graph, runs_eagerly: bool) -> list[Finding]:
-    """Rewrites the graph in place, and says what was fused and what was not. Otherwise Inductor comes next."""
+    """Rewrites the graph in place, and says what was fused and what was not.
+
+    `runs_eagerly` is False if Inductor is going to compile the graph.
+    """
     if hider := next(filter(hides_shapes, graph.nodes), None):
         why = f"it calls {name_of(hider)}, which is a function transform or changes a tensor's shape in place"
         return [Finding(place_of(hider), why, is_fused=False)]
@@ -64,13 +67,13 @@ class _Driver:
         return [Finding(each.place, f"{each.what}: {reason}", is_fused=False) for each, reason in self._refused]
 
     def _apply_first(self, rewrites: Iterable[Rewrite]) -> None:
-        """They are alternatives. If none holds, the report gets the reason against the first."""
+        """Applies the first of these alternatives that holds. If none does, the report says why the first did not."""
         refused = []
         for rewrite in rewrites:
             self._forget_refusals_like(rewrite)
             try:
                 self._apply(rewrite)
-            except Refused as reason:
+            except RewriteRefused as reason:
                 refused.append((rewrite, str(reason)))
                 continue
             self.findings += rewrite.findings
@@ -78,7 +81,7 @@ class _Driver:
         self._refused += refused[:1]
 
     def _forget_refusals_like(self, rewrite: Rewrite) -> None:
-        """One rotation is seen from several nodes, and the last look at it counts."""
+        """A rule may find one rotation from several of its nodes. Only the last attempt is reported."""
         self._refused = [
             (each, reason)
             for each, reason in self._refused
@@ -102,12 +105,14 @@ class _Driver:
             checks.check_later_writes(rewrite, new, found.saved)
             newly_saved_outputs = [each for each in found.newly_saved if each in rewrite.old]
             if joint_memory(newly_saved_outputs) & outputs_memory(self.graph):
-                raise Refused("backward would need a tensor that the block returns, and that the caller may change")
-        except (Refused, IndexError, RuntimeError, TypeError, ValueError) as reason:
+                raise RewriteRefused(
+                    "backward would need a tensor that the block returns, and that the caller may change"
+                )
+        except (RewriteRefused, IndexError, RuntimeError, TypeError, ValueError) as reason:
             # The others are the operator's own refusals, or no memory for the probe.
             for node in reversed(checks.between(before, point)):
                 self.graph.erase_node(node)
-            raise Refused(str(reason).partition("\n")[0]) from reason
+            raise RewriteRefused(str(reason).partition("\n")[0]) from reason
 
         self.preparations.update(_before_any_call(new, results))
         self._saved_only_by_us |= joint_memory(found.newly_saved)
@@ -124,9 +129,9 @@ class _Driver:
                 self.graph.erase_node(node)
 
     def protect_saved_inputs(self) -> None:
-        """Backward gets a copy of what the caller can still change in place, if the block's own code did not save it.
+        """Copies a small operand that only our backward saves, and that the block's caller could write in place.
 
-        What is normalised is too large for that, and `overwriting` sees to it.
+        The tensor that is normalised is too large to copy every time, so `overwriting` handles that one.
         """
         exposed = self._saved_only_by_us & (inputs_memory(self.graph) | outputs_memory(self.graph))
         for node in [node for node in self.graph.nodes if kind_of(node) is NodeKind.OURS]:
@@ -139,12 +144,15 @@ class _Driver:
 
 
 def _before_any_call(new: Sequence[Node], results: Sequence[Node]) -> list[Node]:
-    """Those that are no result, and come before the first call of ours."""
+    """The new nodes that only prepare an operand: they are no result, and come before our first call."""
     return list(itertools.takewhile(lambda node: kind_of(node) is not NodeKind.OURS and node not in results, new))
 
 
 def _pin_layouts(graph: Graph) -> None:
-    """Our results lie as their inputs do, whose strides were only predicted. Later views count on the prediction."""
+    """Makes a result contiguous where the trace predicted that, since later views count on it.
+
+    Our results are laid out as their inputs are, and the trace can only predict the inputs' strides.
+    """
     for site in list(sites_of(graph)):
         results = [] if site.call.options.y_order else [site.y]
         if "residual" in site.call.tensors and not site.call.options.total_order:

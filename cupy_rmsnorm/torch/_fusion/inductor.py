@@ -25,6 +25,7 @@ _config, _CustomGraphPass = internals.inductor()
 
 
 def take_marks(graph: Graph) -> list[FusionLog]:
+    """Removes the graph's marks, and returns the log of each model that has put one there."""
     marks = graph.find_nodes(op="call_function", target=mark)
     found = [logs.get(node.args[0], FusionLog()) for node in marks]
     for node in marks:
@@ -57,7 +58,7 @@ def _digest() -> str:
 
 @constant_under_dynamo
 def install(key: str) -> None:
-    """Dynamo runs this as it traces, so a pass that the user sets after `patch` is kept too."""
+    """Adds our pass to Inductor's. Dynamo runs this as it traces, so a pass that the user sets later is kept too."""
     logs.get(key, FusionLog()).was_compiled = True
     if not isinstance(_config.pre_grad_custom_pass, _Pass):
         _config.pre_grad_custom_pass = _Pass(_config.pre_grad_custom_pass)

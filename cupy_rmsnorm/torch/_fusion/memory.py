@@ -26,7 +26,7 @@ def memory_of(node: Node) -> Memory:
 
 
 def share_memory(node: Node, other: Node) -> None:
-    """For a new node that takes over the other's readers."""
+    """Notes that a new node lies in the memory of the one whose readers it takes over."""
     node.meta[_MEMORY] = memory_of(other)
 
 

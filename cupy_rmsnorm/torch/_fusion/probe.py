@@ -12,7 +12,7 @@ from .._recognise.agreement import agree
 from .checks import inputs_of
 from .internals import example_of, example_size
 from .operations import widens_its_operands
-from .rewrite import Refused, Rewrite, Rows
+from .rewrite import Rewrite, RewriteRefused, Rows
 from .values import Value, is_tensor, remember, value
 
 # By the item size of the narrowest tensor. Eager code rounds a 16-bit gradient at every step, and the kernels once.
@@ -27,13 +27,13 @@ class Outcome(NamedTuple):
     newly_saved: list[Node]  # those of them that the old nodes did not
 
 
-class _Run(NamedTuple):
+class _ProbeResults(NamedTuple):
     outputs: list[Tensor]
     saved: list[Node]
 
 
 def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Outcome:
-    """Raises Refused unless both give the same values and gradients."""
+    """Raises RewriteRefused unless both give the same values and gradients."""
     old = sorted(rewrite.old)
     random = torch.Generator(value(rewrite.outputs[0]).device).manual_seed(0)
     given = {node: _drawn(value(node), random) if is_tensor(node) else _size(node) for node in inputs_of([*old, *new])}
@@ -45,10 +45,10 @@ def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Out
     relaid = []
     for output, ours, theirs in zip(rewrite.outputs, found.outputs, wanted.outputs, strict=True):
         if theirs.dtype != value(output).dtype or not agree(ours, theirs.detach()):
-            raise Refused("the kernels give other values on a probe, or round them otherwise")
+            raise RewriteRefused("the kernels give other values on a probe, or round them otherwise")
         if rewrite.keeps_layout and not _lie_alike(ours, theirs):
             if not theirs.is_contiguous():
-                raise Refused("the kernels would lay the result out otherwise")
+                raise RewriteRefused("the kernels would lay the result out otherwise")
             relaid.append(output)
 
     narrowest = min(value(node).dtype.itemsize for node in (*given, *old) if is_tensor(node))
@@ -56,7 +56,7 @@ def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Out
     incoming = [_drawn(value(each), random).detach() if value(each).requires_grad else None for each in rewrite.outputs]
     for ours, theirs in zip(*(_gradients(run, leaves, incoming) for run in (found, wanted)), strict=True):
         if not _length(ours - theirs) <= _GRADIENT_ERRORS[narrowest] * _length(theirs):
-            raise Refused("the kernels give other gradients on a probe")
+            raise RewriteRefused("the kernels give other gradients on a probe")
     return Outcome(relaid, found.saved, [node for node in found.saved if node not in wanted.saved])
 
 
@@ -69,7 +69,7 @@ def _with_sources(new: Sequence[Node], old: Sequence[Node]) -> list[Node]:
     return nodes
 
 
-def _gradients(run: _Run, leaves: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> Sequence[Tensor]:
+def _gradients(run: _ProbeResults, leaves: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> Sequence[Tensor]:
     ys = [y for y, dy in zip(run.outputs, incoming, strict=True) if dy is not None]
     dys = [dy for dy in incoming if dy is not None]
     return torch.autograd.grad(ys, leaves, dys, materialize_grads=True) if ys else ()
@@ -85,16 +85,23 @@ def _lie_alike(a: Tensor, b: Tensor) -> bool:
 
 def _run(
     nodes: Sequence[Node], ends: Mapping[Node, Node], given: Mapping[Node, Any], described: Sequence[Node]
-) -> _Run:
-    """`ends` has the node that gives each of the rewrite's outputs. Those `described` are as this run finds them."""
+) -> _ProbeResults:
+    """Evaluates the nodes on the given inputs.
+
+    `ends` has the node that gives each of the rewrite's outputs. The nodes in `described` have no example, so they
+    get their shapes and dtypes from this run.
+    """
     known, addresses = dict(given), set()
 
     def note_saved(tensor: Tensor) -> Tensor:
         addresses.add(tensor.untyped_storage().data_ptr())
         return tensor.detach()
 
-    is_recorded = any(value(output).requires_grad for output in ends)
-    with torch.set_grad_enabled(is_recorded), torch.autograd.graph.saved_tensors_hooks(note_saved, lambda each: each):
+    needs_gradient = any(value(output).requires_grad for output in ends)
+    with (
+        torch.set_grad_enabled(needs_gradient),
+        torch.autograd.graph.saved_tensors_hooks(note_saved, lambda each: each),
+    ):
         for node in nodes:
             known[node] = _evaluated(node, known)
             if node in described:
@@ -102,7 +109,7 @@ def _run(
     outputs = {output: known[end] for output, end in ends.items()}
     tensors = {node: each for node, each in {**given, **outputs}.items() if isinstance(each, Tensor)}
     saved = [node for node, tensor in tensors.items() if tensor.untyped_storage().data_ptr() in addresses]
-    return _Run(list(outputs.values()), saved)
+    return _ProbeResults(list(outputs.values()), saved)
 
 
 def _resize_rows(x: Tensor, rows: Rows) -> None:
@@ -114,7 +121,7 @@ def _resize_rows(x: Tensor, rows: Rows) -> None:
 
 def _drawn(like: Value, random: torch.Generator) -> Tensor:
     if 0 in like.shape or like.device != random.device or not (like.dtype.is_floating_point or like.dtype.is_complex):
-        raise Refused("an operand is empty, is on another device, or holds no floats")
+        raise RewriteRefused("an operand is empty, is on another device, or holds no floats")
     extent = 1 + sum((size - 1) * stride for size, stride in zip(like.shape, like.strides, strict=True))
     values = torch.randn(extent, generator=random, dtype=like.dtype, device=like.device)
     return values.as_strided(like.shape, like.strides).detach().requires_grad_(like.requires_grad)
@@ -128,7 +135,7 @@ def _size(node: Node) -> object:
     if isinstance(known, torch.Size):
         return tuple(map(example_size, known))
     if not isinstance(known, (int, torch.SymInt)) or example_size(known) is None:
-        raise Refused("an operand is no plain tensor, or its size depends on data")
+        raise RewriteRefused("an operand is no plain tensor, or its size depends on data")
     return example_size(known)
 
 

@@ -8,12 +8,12 @@ from torch.fx import Node, Proxy
 from .log import Finding, Place
 
 
-class Refused(Exception):
+class RewriteRefused(Exception):
     """Says why the nodes stay as they are."""
 
 
 class Rows(NamedTuple):
-    """An input whose rows the probe makes small and large, so that eps shows, and anything that only resembles it."""
+    """An input whose rows the probe makes very small and very large, so that a wrong eps or a clamp shows."""
 
     node: Node
     axes: tuple[int, ...]  # along a row
@@ -21,7 +21,10 @@ class Rows(NamedTuple):
 
 
 class Rewrite(NamedTuple):
-    """A rule may guess, because the driver runs the old nodes and the new on a probe before it changes anything."""
+    """Some nodes, and what could replace them.
+
+    A rule may guess, because the driver runs the old nodes and the new on a probe before it changes anything.
+    """
 
     what: str  # in the report's words
     place: Place

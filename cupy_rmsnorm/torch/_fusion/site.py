@@ -14,7 +14,7 @@ from ..._spec.options import Options
 from . import calls
 from .log import Finding, Place
 from .operations import name_of
-from .rewrite import Refused
+from .rewrite import RewriteRefused
 from .values import is_fixed, value
 from .walking import is_view, source_of, unwidened
 
@@ -27,8 +27,8 @@ def proxy(node: Node) -> Any:
     return Proxy(node, _tracer_of(node.graph))
 
 
-def replayed(x: Node, nodes: Sequence[Node]) -> Node:
-    """x through the views among these nodes."""
+def through_views(x: Node, nodes: Sequence[Node]) -> Node:
+    """Adds nodes that apply the views among `nodes` to x, and returns the last."""
     for node in filter(is_view, nodes):
         target = "reshape" if node.target == "view" else node.target  # x may be a slice, where y was dense
         x = node.graph.create_node(node.op, target, (x, *node.args[1:]), node.kwargs)
@@ -87,10 +87,13 @@ class NormCall:
         return proxy(node)
 
     def moved_behind(self, trail: Sequence[Node]) -> "NormCall":
-        """The call that gives the last of these views and casts of y. It takes in a cast that widens x."""
+        """The same norm, applied after the views and casts that follow it, so that its y is the trail's last node.
+
+        A cast that widens x is taken into the call.
+        """
         narrow, widening = unwidened(self.tensors["x"])
         y, end = value(trail[0]), value(trail[-1])
-        call = self.with_tensors(x=replayed(narrow, trail[1:])).writing(y.dtype)
+        call = self.with_tensors(x=through_views(narrow, trail[1:])).writing(y.dtype)
         if widening:
             call = call.with_options(rounding="once")
         if not any(map(is_view, trail[1:])):
@@ -102,7 +105,7 @@ class NormCall:
         cols, rank = math.prod(y.shape[axis] for axis in self.options.axis or ()), len(end.shape)
         axes = tuple(axis for axis in range(-rank, 0) if end.shape[axis] > 1 and end.strides[axis] < cols)
         if not axes or not all(is_fixed(trail[-1], axis) for axis in axes):
-            raise Refused("a view splits the normalised axis by a size that can change")
+            raise RewriteRefused("a view splits the normalised axis by a size that can change")
         shape = tuple(end.shape[axis] if axis in axes else 1 for axis in range(-rank, 0))
         if axes[0] == -len(axes):
             shape = shape[-len(axes) :]
@@ -160,7 +163,7 @@ def row_sites_of(graph: Graph) -> Iterator[Site]:
 
 
 def sites_of(graph: Graph) -> Iterator[Site]:
-    """Each is read only when its turn comes, so that it shows the rewrites of those before it."""
+    """The graph's sites. Each is read only when its turn comes, so that it shows the rewrites of those before it."""
     for node in list(graph.nodes):
         if site := site_at(node):
             yield site

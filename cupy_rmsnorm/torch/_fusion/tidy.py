@@ -22,7 +22,10 @@ from .walking import is_cast, is_number, operands_of, sets_layout, sole_user, so
 
 
 def tidy(graph: Graph) -> None:
-    """A node that reads a tensor and needs nothing of its values would hide the tensor's sole reader."""
+    """Removes the nodes that do nothing, and those that ask a tensor for a size that is known.
+
+    The rules look for a tensor that has a single reader, and such a node would count as a second.
+    """
     sizes: dict[Any, Node] = {}  # by their expressions
     for node in list(graph.nodes):
         if isinstance(example_of(node), torch.SymInt):
@@ -120,7 +123,7 @@ def _returns_its_input(node: Node) -> bool:
 
 
 def _divides_a_fresh_sum_by_one(node: Node) -> bool:
-    """As a UNet's blocks do last."""
+    """Whether it is `(a + b) / 1`, with which a UNet's blocks end."""
     total, divisor = operands_of(node, "truediv")
     if not (is_number(divisor, 1) and is_tensor(node) and is_tensor(total) and name_of(total) == "add"):
         return False
@@ -144,7 +147,7 @@ def copy_first_entries(graph: Graph) -> None:
 
 
 def open_sites(graph: Graph) -> None:
-    """Each plain norm stops calling the operator, which has the longer way to a launch."""
+    """Turns each call of the operator for a plain norm into a site, which also has a shorter way to a launch."""
     for node in graph.find_nodes(op="call_function", target=operators.run):
         (tensors, signature, text), y = node.args, sole_user(node)
         given, results = (part.split() for part in signature.split("->"))

@@ -82,7 +82,7 @@ def value(node: object) -> Value:
 
 
 def remember(node: Node, result: object) -> None:
-    """A new node has no example, so its value is what a probe gave."""
+    """Notes the shape and the dtype that a probe gave for a new node, which has no example."""
     node.meta[_VALUE] = _value_of(result) if isinstance(result, Tensor) else None
 
 
@@ -93,7 +93,7 @@ def stand_in_for(node: Node, other: Node) -> None:
 
 
 def has_example(node: Node) -> bool:
-    """A node that a rewrite has added has none, unless it stands in for another."""
+    """Whether Dynamo has described its tensor. A new node has no example, unless it stands in for an old one."""
     return isinstance(example_of(node), Tensor)
 
 

@@ -62,7 +62,7 @@ class autocast(contextlib.ContextDecorator):
             kind, *rest = self.recipe.scaling()
             scaling = _text("delayed_calibration" if self.calibrates else kind, *rest)
         entered_in = None if is_dynamo_compiling() else internals.backward_pass()
-        state.context = Context(scaling, self.recipe, self.group, _Entry(state.context), entered_in)
+        state.context = Context(scaling, self.recipe, self.group, _Visit(state.context), entered_in)
 
     def __exit__(self, *_: object) -> None:
         state.context = state.context.entry.outer  # type: ignore[attr-defined]
@@ -73,7 +73,7 @@ def _text(*scaling: object) -> str:
     return repr(scaling)
 
 
-class _Entry:
+class _Visit:
     def __init__(self, outer: Context) -> None:
         self.outer = outer
 

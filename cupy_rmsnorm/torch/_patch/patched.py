@@ -40,7 +40,10 @@ class _NormState(NamedTuple):
 
 
 class Patched(PatchedNorm):
-    """Goes in front of a norm's own class, in a subclass of the same name: initialisers match on that."""
+    """A patched norm's class has this and the norm's own class as its bases.
+
+    It keeps the own class's name, because some models choose their initialisers by that.
+    """
 
     _unpatched_class: ModuleClass
     _cupy_rmsnorm_state: _NormState | None = None
@@ -135,13 +138,13 @@ def _by_torch(module: Any, original: ModuleClass, x: Tensor) -> Any:
 
 @constant_under_dynamo
 def _guard_on(identity: str) -> None:
-    """Dynamo guards the argument of a function whose result it takes as a constant."""
+    """Makes compiled code depend on the identity: Dynamo guards the arguments of a function that it takes as constant."""
 
 
 def _on_kernels(
     module: Patched, original: ModuleClass, state: _NormState, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Tensor | None:
-    """None for a call that the module's own forward must answer, or refuse."""
+    """The norm's result, or None if the module's own forward must take this call."""
     given = [*args, *kwargs.values()]
     _guard_on(state.identity)
     if not given or not all(each is None or _is_served(each) for each in given):
@@ -204,7 +207,7 @@ def _is_served(x: object) -> bool:
 
 
 def _tensors(module: Patched, original: ModuleClass, recognition: Recognition) -> dict[str | None, Tensor] | None:
-    """Those that the forward reads, or None if anything that the recognition rests on has changed."""
+    """The tensors that the forward reads, or None if anything that the recognition rests on has changed."""
     reads = recognition.reads
     holds = reads.settings_hold_traced(module) if is_dynamo_compiling() else reads.settings_hold(module)
     if not holds or recognition.forward is not original.forward:

@@ -30,6 +30,8 @@ class PatchOptions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
+    """What a module computes, and the calls on which a probe has confirmed that."""
+
     weight: str | None  # attribute names
     bias: str | None
     eps: float | None
@@ -59,7 +61,7 @@ class Arithmetic:
     widened_dtypes: tuple[Dtypes, ...] | None = None
 
     def under(self, settings: PatchOptions) -> "Arithmetic | str":
-        """As much of it as the settings allow, or which setting it lacks."""
+        """This arithmetic, limited to the calls that the options allow. If they allow none, the reason as text."""
         is_loose = settings.exact and not self.is_exact
         # Vision models leave a norm's precision to autocast, under which it is float32's.
         serves_float32 = self.axis is not None and not self.has_floor
@@ -167,7 +169,7 @@ class Arithmetic:
 
     @property
     def is_usual(self) -> bool:
-        """Whether the kernels get just the input and the weight, and dtypes and the rank decide if it serves."""
+        """Whether the kernels get only the input and the weight, so that a prepared call's guard is test enough."""
         is_more = self.bias or self.activation or self.group_size or self.offset_is_rounded or self.flattens
         return self.weight is not None and not (is_more or self.fixed_order or self.least_sizes)
 

@@ -54,7 +54,10 @@ class Unrecognised(BaseException):
 
 
 class Observer(TorchFunctionMode):
-    """It gathers, over all its runs, `reads`, whether the shape was read, and the least size for each rank and axis."""
+    """Runs one module's forward, as often as it is asked to.
+
+    Over all its runs it gathers what the forward reads, and the least size that each axis must have.
+    """
 
     def __init__(
         self, module: torch.nn.Module, original: type[torch.nn.Module], shape_of: Callable[[Tensor], tuple[int, ...]]

@@ -58,7 +58,10 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class Prober:
-    """`shapes` are those of the module's tensors, and `declared` is its normalized_shape."""
+    """Finds the arithmetic of one module.
+
+    `shapes` are those of the module's tensors, and `declared` is its normalized_shape.
+    """
 
     def __init__(
         self, observer: Observer, shapes: dict[str, tuple[int, ...]], declared: tuple[int, ...] | None
@@ -213,7 +216,7 @@ class Prober:
             return self._with_its_calls(self._with_rounding(arithmetic))
 
     def _structure(self) -> Arithmetic:
-        """It also settles the layout of all later trials."""
+        """The first candidate that agrees in float32. The layout in which it does is kept for all later trials."""
         arithmetic, has_run, is_plain = None, False, len(self.shape) == 1 and len(self.signature) == 1
         for self.axis, self.rows in _LAYOUTS if is_plain else _LAYOUTS[:1]:
             trial = self.trial(self.rows)
@@ -240,7 +243,7 @@ class Prober:
         return arithmetic
 
     def _exact_eps(self, arithmetic: Arithmetic) -> tuple[Arithmetic, dict[str, Any]]:
-        """Torch 2.6 rounds eps to 16 bits. That is not held against it: the trials then use one that is exact."""
+        """An eps that is exact in 16 bits, for the trials. Torch 2.6 rounds eps so, and its norm is still to be taken."""
         if "rms_norm" in self.observer.called and arithmetic.eps and self.reads.attributes.get("eps") == arithmetic.eps:
             return dataclasses.replace(arithmetic, eps=2.0**-16), {"eps": 2.0**-16}
         return arithmetic, {}
@@ -263,7 +266,7 @@ class Prober:
         raise Unrecognised("it is a norm in float32, but rounds in a way that the kernels do not")
 
     def _with_its_calls(self, arithmetic: Arithmetic) -> Arithmetic:
-        """Only a probe that ran and agreed lets such a call through."""
+        """Adds the dtypes, ranks and sizes on which a probe ran and agreed. Only such calls go to the kernels."""
         exact, attributes = self._exact_eps(arithmetic)
 
         def agrees(rows: tuple[int, ...], dtypes: Dtypes, shape: tuple[int, ...] | None = None) -> bool:

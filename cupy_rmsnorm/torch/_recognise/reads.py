@@ -113,7 +113,7 @@ class ReadsCheck:
             return False
 
     def settings_hold_traced(self, module: torch.nn.Module) -> bool:
-        """The same in steps that Dynamo follows, which makes them guards of the compiled code."""
+        """`settings_hold` in steps that Dynamo can follow, so that they become guards of the compiled code."""
         for number, path in enumerate(self._paths):
             is_method = path[-1] == "__func__" and path[0] not in module.__dict__
             found = getattr(type(module), path[0], None) if is_method else _follow(module, path)

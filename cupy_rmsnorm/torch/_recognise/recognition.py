@@ -24,6 +24,11 @@ _known: dict[object, collections.deque["Recognition"]] = collections.defaultdict
 
 
 class Recognition:
+    """What a module's forward computes, and the check that this is still so.
+
+    Without an arithmetic, `reason` says why there is none, and `is_near` whether the module is a norm all the same.
+    """
+
     def __init__(
         self,
         original: type[torch.nn.Module],
@@ -32,7 +37,6 @@ class Recognition:
         reason: str = "",
         is_near: bool = False,
     ) -> None:
-        """Without an arithmetic, `reason` says why, and `is_near` whether it is a norm all the same."""
         self.number = next(_numbers)
         self.forward, self.reads, self.arithmetic = original.forward, reads, arithmetic
         self.reason, self.is_near = reason, is_near
@@ -41,7 +45,7 @@ class Recognition:
         self._narrowed: dict[PatchOptions, Recognition] = {}
 
     def under(self, settings: PatchOptions) -> "Recognition":
-        """Modules that are alike get one object, so that they share prepared calls and compiled code."""
+        """This recognition, limited by patch's options. Alike modules get one object, and so share compiled code."""
         if self.arithmetic is None or (allowed := self.arithmetic.under(settings)) is self.arithmetic:
             return self
         arithmetic, reason = (None, allowed) if isinstance(allowed, str) else (allowed, "")
@@ -55,9 +59,9 @@ def unrecognised(original: type[torch.nn.Module], reason: str) -> Recognition:
 
 
 def recognise(module: torch.nn.Module, original: type[torch.nn.Module], at_rest: bool) -> tuple[Recognition, bool]:
-    """The recognition on `original`'s forward with this module's attributes, and whether that took a probe.
+    """What `original`'s forward computes with this module's attributes, and whether finding that out took a probe.
 
-    `at_rest`, outside a call, the module's tensors may be shards.
+    `at_rest` means outside a call, when the module's tensors may be shards.
     """
     is_grouped = isinstance(module, torch.nn.GroupNorm)
     declared = (module.num_channels,) if is_grouped else getattr(module, "normalized_shape", None)

@@ -96,7 +96,7 @@ class Emulator:
         return launch
 
 
-class Recorder:
+class LaunchLog:
     """A device that compiles and runs nothing. `launches` has each one's variant, blocks and arguments."""
 
     def __init__(self, limits):

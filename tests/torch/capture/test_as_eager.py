@@ -337,7 +337,7 @@ def test_a_warning_that_is_given_once_is_still_given(kernel_device, caplog):
     logger.warning_once = functools.cache(logger.warning)
     fused, _, report = pair(lambda m, x, *_: logger.warning_once("slow") or added(m, x), kernel_device, F32)
     run(fused), run(fused)
-    assert [record.message for record in caplog.calls_by_class if record.name == logger.name] == ["slow"]
+    assert [record.message for record in caplog.records if record.name == logger.name] == ["slow"]
     assert report.share_fused == 1
 
 

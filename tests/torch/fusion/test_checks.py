@@ -132,5 +132,5 @@ def test_inductors_caches_know_the_pass_by_the_source_and_by_earlier_passes(tmp_
 def test_the_log_shows_each_graph_before_and_after(kernel_device, caplog):
     with caplog.at_level(logging.DEBUG, "cupy_rmsnorm"):
         run(pair(whole, kernel_device)[0])
-    before, after = (record.message for record in caplog.calls_by_class if record.message.startswith("the graph"))
+    before, after = (record.message for record in caplog.records if record.message.startswith("the graph"))
     assert "silu" in before and "calls.activation]" not in before and "calls.activation]" in after

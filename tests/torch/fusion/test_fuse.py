@@ -236,7 +236,7 @@ def test_what_cannot_be_captured_runs_quietly_as_plain_patch(kernel_device, capl
         warnings.simplefilter("error", UserWarning)
         for _ in range(2):
             assert_as_stock(fused, stock, run)
-    assert not (report.fused or graphs or caplog.calls_by_class) and "could not be captured" in str(report)
+    assert not (report.fused or graphs or caplog.records) and "could not be captured" in str(report)
     with pytest.raises(RuntimeError):
         pair(whole, kernel_device)[0].layers[0](*[torch.ones(2, 3, 5, device=kernel_device)] * 3)
 
@@ -251,7 +251,7 @@ def test_a_block_that_changes_at_every_call_is_not_captured_without_end(kernel_d
         layer.name = ""
     for _ in range(10):
         close(run(fused), run(stock))
-    assert fused.layers[1].name == 10 * "+" and len(graphs) <= 8 and "because `name` differs" in str(report)
+    assert fused.layers[1].name == 10 * "+" and len(graphs) <= 8 and "more than 8 graphs" in str(report)
 
 
 def test_autocast_lora_generate_and_copies(kernel_device, tmp_path, graphs):

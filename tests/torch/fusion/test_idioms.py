@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
-from bench.models import own as own_models
+from bench.models import own
 
 from ...support.fusing import (
     ADD,
@@ -404,7 +404,7 @@ def _own(model):
 
 
 def _dit():
-    return own_models.Diffusion(64, 16, 2), lambda model, length: model(x := _tokens(model, length), x[:, 0])
+    return own.Diffusion(64, 16, 2), lambda model, length: model(x := _tokens(model, length), x[:, 0])
 
 
 def _language(family, **config):
@@ -429,8 +429,8 @@ def _vision(name, pixels):
 _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 16}
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
 MODELS = {
-    "nanochat's style": (lambda: _own(own_models.Nano(64, 16, 2, 12)), {RMS, FIRST, ADD, FORK, "squared ReLU"}),
-    "gpt-fast's style": (lambda: _own(own_models.Fast(64, 16, 96, 2, 12)), {ALONE, ADD, FORK, SWIGLU}),
+    "nanochat's style": (lambda: _own(own.Nano(64, 16, 2, 12)), {RMS, FIRST, ADD, FORK, "squared ReLU"}),
+    "gpt-fast's style": (lambda: _own(own.Fast(64, 16, 96, 2, 12)), {ALONE, ADD, FORK, SWIGLU}),
     "DiT": (_dit, {MODULATION, GATED_ADD, LAST_GATED_ADD, FORK}),
     "Llama 4": (lambda: _language("Llama4", intermediate_size_mlp=96, num_local_experts=2), {FIRST, ADD}),
     "DeepSeek-V3": (

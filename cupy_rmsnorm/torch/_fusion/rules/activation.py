@@ -8,7 +8,7 @@ from torch.fx import Node, Proxy
 from .. import calls
 from ..operations import name_of, written_by
 from ..rewrite import Rewrite
-from ..site import Site, proxy, replayed
+from ..site import Site, proxy, through_views
 from ..values import is_fixed, is_tensor, place_of, value
 from ..walking import (
     before_reshapes,
@@ -92,6 +92,6 @@ def _activation(curve: str, *inputs: Node) -> list[Proxy]:
 
 
 def _gated_norm(site: Site, curve: str, stepwise: bool, reshapes: Sequence[Node], x: Node, gate: Node) -> list[Proxy]:
-    call = site.call.with_tensors(x=replayed(x, reshapes), gate=replayed(gate, reshapes)).giving(site.y)
+    call = site.call.with_tensors(x=through_views(x, reshapes), gate=through_views(gate, reshapes)).giving(site.y)
     call = call.with_options(activation=curve, gate_first=True, stepwise=stepwise, memory_efficient=False)
     return [call.emit(_GATE)[0]]

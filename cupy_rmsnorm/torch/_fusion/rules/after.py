@@ -11,7 +11,7 @@ from torch.fx import Node, Proxy
 from ...._spec.options import Options
 from ..operations import NodeKind, kind_of, name_of
 from ..rewrite import Rewrite
-from ..site import NormCall, Site, replayed
+from ..site import NormCall, Site, through_views
 from ..values import is_fixed, is_tensor, place_of, value
 from ..walking import (
     has_shape_of,
@@ -154,7 +154,7 @@ def _with_casts(site: Site, views: Sequence[Node], steps: _Steps) -> Iterator[Re
 def _folded(site: Site, views: Sequence[Node], steps: _Steps, end: Node, stepwise: bool) -> list[Proxy]:
     call = site.call.moved_behind(views).with_tensors(**steps.tensors).writing(value(end).dtype)
     if "gain" in steps.tensors:
-        call = call.with_tensors(gain=replayed(steps.tensors["gain"], steps.gains_views))
+        call = call.with_tensors(gain=through_views(steps.tensors["gain"], steps.gains_views))
     if steps.nodes:
         activation = None if steps.tensors else "silu"
         call = call.with_options(stepwise=stepwise, post_activation=activation, memory_efficient=False)

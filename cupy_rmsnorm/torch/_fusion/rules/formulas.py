@@ -24,7 +24,7 @@ _AXES_POSITIONS = {"mean": 1, "sum": 1, "var": 1} | dict.fromkeys(_LENGTHS, 2)  
 _Axes = tuple[int, ...]
 
 
-class _Values(NamedTuple):
+class _Normalised(NamedTuple):
     """x, or x less its mean along some axes, perhaps widened."""
 
     x: Node
@@ -46,7 +46,7 @@ class _Reduction(NamedTuple):
 
 
 class _Statistic(NamedTuple):
-    of: _Values
+    of: _Normalised
     axes: _Axes
     nodes: list[Node]
     sums: bool = False  # the squares, in place of taking their mean
@@ -68,7 +68,7 @@ def norm_written_out(end: Node) -> Iterator[Rewrite]:
             yield from _rewrites(end, _values(scaled), statistic)
 
 
-def _rewrites(end: Node, scaled: _Values, statistic: _Statistic) -> Iterator[Rewrite]:
+def _rewrites(end: Node, scaled: _Normalised, statistic: _Statistic) -> Iterator[Rewrite]:
     x, axes, is_centered = scaled.x, statistic.axes, scaled.centred_along is not None
     if not statistic.of.equals(scaled):
         return
@@ -141,7 +141,7 @@ def _mean_square(node: object) -> _Statistic | None:
         return _Statistic(_values(base), reduction.axes, nodes, sums=reduction.name == "sum")
     if reduction and reduction.name == "var" and _is_biased(reduction.nodes[0]):
         narrow, widening = unwidened(reduction.source)
-        return _Statistic(_Values(narrow, reduction.axes, widening), reduction.axes, reduction.nodes)
+        return _Statistic(_Normalised(narrow, reduction.axes, widening), reduction.axes, reduction.nodes)
     if is_number(divisor) and (found := _mean_square(dividend)) and found.sums:
         return found.through(node)._replace(sums=False) if divisor == _count(found.of.x, found.axes) else None
     return None
@@ -151,14 +151,14 @@ def _is_biased(variance: Node) -> bool:
     return argument(variance, 2, "unbiased") is False or is_number(variance.kwargs.get("correction"), 0)
 
 
-def _values(node: Node) -> _Values:
+def _values(node: Node) -> _Normalised:
     narrow, widening = unwidened(node)
     rows, subtracted = operands_of(narrow, "sub")
     if is_tensor(rows) and (mean := _reduction(subtracted)) and mean.name == "mean":
         (x, first_widening), (same, second_widening) = unwidened(rows), unwidened(mean.source)
         if x is same:
-            return _Values(x, mean.axes, [*first_widening, *second_widening, *mean.nodes, narrow, *widening])
-    return _Values(narrow, None, widening)
+            return _Normalised(x, mean.axes, [*first_widening, *second_widening, *mean.nodes, narrow, *widening])
+    return _Normalised(narrow, None, widening)
 
 
 def _reduction(node: object) -> _Reduction | None:

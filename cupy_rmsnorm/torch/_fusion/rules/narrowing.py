@@ -10,7 +10,7 @@ from torch.fx import Graph, Node, Proxy
 from ..memory import joint_memory, outputs_memory, written_memory
 from ..operations import narrows_its_operands
 from ..rewrite import Rewrite
-from ..site import Site, proxy, replayed, site_giving
+from ..site import Site, proxy, site_giving, through_views
 from ..values import has_example, insert_method, is_tensor, value
 from ..walking import is_cast, is_view, source_of, squared_by
 
@@ -69,5 +69,5 @@ def _narrowed(site: Site, paths: Sequence[Sequence[Node]]) -> list[Proxy]:
         ys = [results[0]] * len(paths)
     else:
         ys = [results[0], *(results[start_of_repeats + number] for number in range(readers - 1))]
-    narrowed = [proxy(replayed(y.node, path[1:])) for y, path in zip(ys, paths, strict=True)]
+    narrowed = [proxy(through_views(y.node, path[1:])) for y, path in zip(ys, paths, strict=True)]
     return [*narrowed, *(results[each.args[1]] for each in site.other_results)]

@@ -12,7 +12,7 @@ from ...._spec.options import Options, Rounding
 from .. import calls
 from ..operations import NodeKind, kind_of, name_of
 from ..rewrite import Rewrite
-from ..site import NormCall, Site, proxy, replayed, site_at, site_normalising
+from ..site import NormCall, Site, proxy, site_at, site_normalising, through_views
 from ..values import is_fixed, is_tensor, place_of, value
 from ..walking import before_reshapes, has_shape_of, is_cast, operand_pairs, sole_user, source_of, trail, unwidened
 from .functions import emitted
@@ -21,7 +21,7 @@ _GRADIENT = "the sum of the residual's gradient"
 _LAST, _LAST_GATED = "the last residual add", "the last gated residual add"
 
 
-class _Sum(NamedTuple):
+class _ResidualAdd(NamedTuple):
     """total = residual + branch, or residual + gate * branch. The norm reads it through the reshapes."""
 
     total: Node
@@ -47,21 +47,23 @@ def residual_add(site: Site) -> Iterator[Rewrite]:
     for residual, product in pairs if not reshapes else ():
         for branch, gate in operand_pairs(product, "mul") if sole_user(product) else ():
             if is_tensor(branch) and is_tensor(gate) and has_shape_of(branch, add):
-                yield _rewrite(site, _Sum(total, reshapes, [product, add, total], residual, branch, gate))
+                yield _rewrite(site, _ResidualAdd(total, reshapes, [product, add, total], residual, branch, gate))
     residual, branch = sorted(pairs[0])  # the stream is the earlier of the two
-    yield _rewrite(site, _Sum(total, reshapes, [add, total], residual, branch))
+    yield _rewrite(site, _ResidualAdd(total, reshapes, [add, total], residual, branch))
 
 
-def _rewrite(site: Site, found: _Sum) -> Rewrite:
+def _rewrite(site: Site, found: _ResidualAdd) -> Rewrite:
     what = "the residual add" if found.gate is None else "the gated residual add"
     widenings = [*unwidened(found.residual)[1], *unwidened(found.branch)[1]]
     old = [*site.nodes, *widenings, *found.nodes, *found.reshapes]
     return Rewrite(what, site.call.place, old, [site.y, found.total], functools.partial(_added, site, found, what))
 
 
-def _added(site: Site, found: _Sum, what: str) -> list[Proxy]:
+def _added(site: Site, found: _ResidualAdd, what: str) -> list[Proxy]:
     branch, residual = unwidened(found.branch)[0], unwidened(found.residual)[0]
-    call = site.call.with_tensors(x=replayed(branch, found.reshapes), residual=replayed(residual, found.reshapes))
+    call = site.call.with_tensors(
+        x=through_views(branch, found.reshapes), residual=through_views(residual, found.reshapes)
+    )
     call = call.writing(value(site.y).dtype).with_options(residual_dtype=dtype_name(value(found.total).dtype))
     if found.gate is not None:
         rounds_product = value(found.nodes[0]).dtype.itemsize == 2

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ..rewrite import Refused
+from ..rewrite import RewriteRefused
 from ..site import proxy
 from ..values import is_fixed, value
 from ..walking import joined_axis, source_of
@@ -32,17 +32,17 @@ class Guess(NamedTuple):
 
 
 def guesses(region: Region) -> Iterator[Guess]:
-    """Raises Refused if there can be none."""
+    """The rotations that the region may be, the likeliest first. Raises RewriteRefused if there can be none."""
     tables = region.tables
     first, count = value(tables[0]), 1 if value(tables[0]).dtype.is_complex else 2
     if len(tables) != count or not all(value(each).shape for each in (region.start, *tables)):
-        raise Refused("it has other tables than one of cosines and one of sines")
+        raise RewriteRefused("it has other tables than one of cosines and one of sines")
     if not all(is_fixed(each, -1) for each in (region.start, *tables)):
-        raise Refused("its width can change from call to call")
+        raise RewriteRefused("its width can change from call to call")
     if any(value(each).shape != first.shape for each in tables):
-        raise Refused("its tables differ in shape")
+        raise RewriteRefused("its tables differ in shape")
     if _passes_first_columns(region):
-        raise Refused("it rotates the last columns of each head, and not the first")
+        raise RewriteRefused("it rotates the last columns of each head, and not the first")
     if region.has_matrices:
         for order in itertools.permutations(tables) if len(first.shape) > 1 else ():
             yield Guess(order, _of_matrices, first.shape[:-2], 2 * first.shape[-2], interleaved=True)
@@ -69,7 +69,7 @@ def _takes_every_second(node: Node) -> bool:
 
 
 def _passes_first_columns(region: Region) -> bool:
-    """Then the rotation is found again from the slice that it rotates."""
+    """Whether the first columns pass unrotated. Such a rotation is found from the slice that it rotates."""
     turned = set(region.products)
     for node in region.nodes:
         if not turned.isdisjoint(node.all_input_nodes):
@@ -100,17 +100,17 @@ def _of_complex(table: Any) -> Tables:
 
 
 def _of_matrices(left: Any, right: Any) -> Tables:
-    """The diagonal takes the cosines' place and the rest the sines', so any matrix gives its own result."""
+    """Tables for 2 × 2 matrices: the diagonal stands for the cosines, and the other two entries for the sines."""
     cos, sin = torch.stack([left[..., 0], right[..., 1]], -1), torch.stack([-right[..., 0], left[..., 1]], -1)
     return cos.flatten(-2), sin.flatten(-2)
 
 
 def padded(tables: Tables, region: Region, guess: Guess, tokens: Any) -> Tables:
-    """With an infinite sine, which marks it, for each token that skips the rotation. `tokens` counts all."""
+    """The tables with a row for all `tokens`. An infinite sine tells the kernel to leave that token unrotated."""
     assert region.skipped
     axis, (cos, sin) = region.skipped.axis, tables
     if len(guess.rows) < -axis - 1 or guess.rows[axis + 1] != value(region.skipped.rotated).shape[axis]:
-        raise Refused("its tables do not have a row for each token")
+        raise RewriteRefused("its tables do not have a row for each token")
     skipped = tokens - cos.size(axis)
     widths = (0, 0) * (-axis - 1) + ((skipped, 0) if region.skipped.leads else (0, skipped))
     return F.pad(cos, widths, value=1.0), F.pad(sin, widths, value=torch.inf)

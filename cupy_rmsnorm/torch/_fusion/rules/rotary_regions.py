@@ -54,7 +54,10 @@ def rotation_from(start: Node) -> Region | None:
 
 
 def _region_from(start: Node) -> Region | None:
-    """The nodes from it to the first of its shape that all its uses pass through, if they could be a rotation."""
+    """The nodes that could be a rotation of `start`.
+
+    They end at the first node of the same shape through which every use of `start` passes.
+    """
     inside, products = [start], dict[Node, Node]()
     while len(inside) < _MOST_NODES and (waiting := {user for each in inside for user in each.users} - {*inside}):
         still_read = [each for each in inside if not waiting.isdisjoint(each.users)]

@@ -10,8 +10,8 @@ from torch.fx import Node, Proxy
 from ...._spec.options import Options
 from ..log import Place
 from ..operations import NodeKind, kind_of
-from ..rewrite import Refused, Rewrite
-from ..site import NormCall, Site, proxy, replayed, site_giving, site_normalising
+from ..rewrite import Rewrite, RewriteRefused
+from ..site import NormCall, Site, proxy, site_giving, site_normalising, through_views
 from ..values import place_of, value
 from ..walking import is_view, is_view_or_cast, joined_axis, sole_user, trail, trail_to, unwidened
 from .rotary_guesses import Guess, Tables, guesses, padded
@@ -59,10 +59,10 @@ def rotation_alone(start: Node) -> Iterator[Rewrite]:
 def _rewrites(
     region: Region, place: Place, others: Sequence[Node], output: Node, build: Callable[[Region, Guess], list[Proxy]]
 ) -> Iterator[Rewrite]:
-    """One for each guess. `others` are the old nodes outside the region."""
+    """A rewrite for each guess at the rotation. `others` are the old nodes outside the region."""
     try:
         builds: list[Callable[[], Any]] = [functools.partial(build, region, guess) for guess in guesses(region)]
-    except Refused as reason:  # for the report, if it does pair columns up
+    except RewriteRefused as reason:  # for the report, if it does pair columns up
         is_seen = len(region.products) > 1 and any(kind_of(node) is NodeKind.JOIN for node in region.nodes)
         builds = [functools.partial(_refuse, str(reason))] if is_seen else []
     for each in builds:
@@ -71,7 +71,7 @@ def _rewrites(
 
 
 def _refuse(reason: str) -> NoReturn:
-    raise Refused(reason)
+    raise RewriteRefused(reason)
 
 
 def _keeps_rows(view: Node, rotated: Node) -> bool:
@@ -79,7 +79,7 @@ def _keeps_rows(view: Node, rotated: Node) -> bool:
 
 
 def _norms_before(start: Node) -> list[_Source]:
-    """The norm that it comes from, or one for each part if it is a concatenation. Nothing unless all have one."""
+    """The norm that gives `start`, or one for each part of a concatenation. It is empty if any part has none."""
     parts = [start] if joined_axis(start) in (None, -1) else list(start.args[0])  # type: ignore[arg-type]
     sources = [_norm_before(part) for part in parts if isinstance(part, Node) and (part is start or sole_user(part))]
     found = [source for source in sources if source]
@@ -101,7 +101,7 @@ def _rotation(region: Region, guess: Guess) -> list[Proxy]:
 def _norm_of_rotated(site: Site, views: Sequence[Node], region: Region, guess: Guess) -> list[Proxy]:
     call = _rotating_start(site.call, region, guess).giving(region.end).writing(value(site.y).dtype)
     y = call.with_options(rotate_first=True).emit("the rotation before it")[0]
-    return [proxy(replayed(y.node, views[1:]))]
+    return [proxy(through_views(y.node, views[1:]))]
 
 
 def _rotating_start(call: NormCall, region: Region, guess: Guess) -> NormCall:
@@ -119,7 +119,7 @@ def _rotating_start(call: NormCall, region: Region, guess: Guess) -> NormCall:
 def _rotating_norms(sources: Sequence[_Source], region: Region, guess: Guess) -> list[Proxy]:
     """Where several norms are joined, each rotates its own part, and the parts are joined afterwards."""
     if guess.regroups:
-        raise Refused("it moves the norm's columns")
+        raise RewriteRefused("it moves the norm's columns")
     tables, axis = guess.tables(region), joined_axis(region.start) or 0
     norms = [site.call.moved_behind(views).giving(region.end) for site, views in sources]
     inputs = [proxy(call.tensors["x"]) for call in norms]
