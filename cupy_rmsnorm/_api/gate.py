@@ -16,8 +16,8 @@ from .annotations import AnyArray, Axis, DType
 @answered
 def gated_rms_norm(
     x: Array, gate: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
-    weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, activation: GateActivation = "silu",
-    gate_first: bool = False, out: AnyArray = None,
+    weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None,
+    activation: GateActivation = "silu", gate_first: bool = False, out: AnyArray = None,
 ) -> ArrayRequest[Array]:
     """RMSNorm with a gate, as in Mamba.
 
@@ -44,8 +44,8 @@ def gated_rms_norm(
 @answered
 def gated_rms_norm_forward(
     x: Array, gate: AnyArray, weight: AnyArray = None, bias: AnyArray = None, *, axis: Axis = -1, eps: float = 1e-6,
-    weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None, activation: GateActivation = "silu",
-    gate_first: bool = False, out: AnyArray = None,
+    weight_offset: float = 0.0, rounding: Rounding = "once", out_dtype: DType = None,
+    activation: GateActivation = "silu", gate_first: bool = False, out: AnyArray = None,
 ) -> ArrayRequest[tuple[Array, Array]]:
     """`gated_rms_norm`, which also returns what `gated_rms_norm_backward` needs.
 

@@ -228,7 +228,7 @@ def _first_tensor(values: tuple[object, ...]) -> Tensor:
 
 
 class _NoMoreGraphs(Refusal):
-    """A refusal that also holds for later calls of the same kind, unless the block's own forward raises for this one."""
+    """It also holds for later calls of the same kind, unless the block's own forward raises for this one."""
 
     def __init__(self, candidates: CandidateGraphs, refusal: Refusal) -> None:
         super().__init__(refusal.reason, refusal.tries_parts)

@@ -46,7 +46,7 @@ class Inventory:
         return list(map(dict.get, self._attributes, itertools.repeat("forward")))
 
     def holds(self) -> bool:
-        """Whether the modules, hooks and forwards are unchanged. Every call asks, so each loop is one that runs in C."""
+        """Whether the modules, hooks and forwards are unchanged. Every call asks, so each loop runs in C."""
         return (
             self._find_hooks() == self._has_hooks
             and list(map(_children, self._attributes)) == self._children

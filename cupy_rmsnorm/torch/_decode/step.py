@@ -50,7 +50,7 @@ class Mask(NamedTuple):
 
 
 class _Running(threading.local):
-    step: "Step | None" = None
+    step: "DecodingStep | None" = None
 
 
 running = _Running()

@@ -24,7 +24,7 @@ from ._quantize import Fp8
 
 _NORM = {"x": "inp", "weight": "layer_norm_weight", "bias": "layer_norm_bias"}
 Named = Mapping[str, Tensor]  # "inp", the norm's parameters, and "fc1_weight" to "fc2_bias", as far as there are any
-Gradients = dict[str, Tensor | None]  # by the same names. None where autograd is to get none
+_GradientsByName = dict[str, Tensor | None]  # by the same names. None where autograd is to get none
 
 
 class BlockCall(NamedTuple):
@@ -83,7 +83,7 @@ def backward(
 ) -> dict[str, Any]:
     """The gradients that autograd is to get. `tensors` also has "hidden", if that was kept."""
     precision, parallel, delivery, norm = block.precision, block.parallel, block.delivery, _norm_tensors(tensors)
-    doutput, found = _matrix(doutput), Gradients()
+    doutput, found = _matrix(doutput), _GradientsByName()
     again = compute_or_show(Request(block.norm, norm, forward_results(block.norm, norm, statistics=True)))
     normalised, needs_fc1 = again.pop("y"), "fc1_weight" in needs
     inputs = parallel.gather(normalised) if needs_fc1 else None  # overlaps the GEMMs of the inputs' gradients
@@ -112,7 +112,12 @@ def backward(
 
 
 def _through_second_layer(
-    block: BlockCall, activation: Activation, tensors: Named, needs: Collection[str], doutput: Tensor, found: Gradients
+    block: BlockCall,
+    activation: Activation,
+    tensors: Named,
+    needs: Collection[str],
+    doutput: Tensor,
+    found: _GradientsByName,
 ) -> tuple[Tensor | Fp8, Tensor]:
     """The gradient of fc1's output, and rows whose sum is its bias's. fc2's own go into `found`."""
     precision, parallel, forms = block.precision, block.parallel, BOTH if "fc2_weight" in needs else ROWS
@@ -186,7 +191,7 @@ def joined(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]
     return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in pieces.items()}
 
 
-def _pieces(gradients: Gradients, names: Sequence[str], likes: Sequence[Tensor]) -> list[Tensor | None]:
+def _pieces(gradients: _GradientsByName, names: Sequence[str], likes: Sequence[Tensor]) -> list[Tensor | None]:
     pieces, starts = [], dict.fromkeys(names, 0)
     for name, like in zip(names, likes, strict=True):
         gradient, start = gradients.get(name), starts[name]

@@ -138,7 +138,7 @@ def _by_torch(module: Any, original: ModuleClass, x: Tensor) -> Any:
 
 @constant_under_dynamo
 def _guard_on(identity: str) -> None:
-    """Makes compiled code depend on the identity: Dynamo guards the arguments of a function that it takes as constant."""
+    """Makes compiled code depend on the identity, since Dynamo guards the arguments of such a function."""
 
 
 def _on_kernels(

@@ -243,7 +243,7 @@ class Prober:
         return arithmetic
 
     def _exact_eps(self, arithmetic: Arithmetic) -> tuple[Arithmetic, dict[str, Any]]:
-        """An eps that is exact in 16 bits, for the trials. Torch 2.6 rounds eps so, and its norm is still to be taken."""
+        """For the trials, an eps that is exact in 16 bits. Torch 2.6 rounds eps, and its norm must still be taken."""
         if "rms_norm" in self.observer.called and arithmetic.eps and self.reads.attributes.get("eps") == arithmetic.eps:
             return dataclasses.replace(arithmetic, eps=2.0**-16), {"eps": 2.0**-16}
         return arithmetic, {}

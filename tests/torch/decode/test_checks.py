@@ -384,7 +384,7 @@ def test_an_argument_that_follows_the_length(quick_replay_device, as_a_library, 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
 def test_a_capture_that_fails_leaves_the_next_call_as_it_was(replay_device, monkeypatch, error):
     replayed, stock, report = twins("Qwen3", replay_device)
-    note_traced_code = step.Step.note_traced_code
+    note_traced_code = step.DecodingStep.note_traced_code
 
     def fail_in_a_capture(self, traced):
         if not self.is_rehearsal:
@@ -393,7 +393,7 @@ def test_a_capture_that_fails_leaves_the_next_call_as_it_was(replay_device, monk
 
     with monkeypatch.context() as changes:
         changes.setattr(step, "KNOWN_HOMES", (*step.KNOWN_HOMES, __name__))
-        changes.setattr(step.Step, "note_traced_code", fail_in_a_capture)
+        changes.setattr(step.DecodingStep, "note_traced_code", fail_in_a_capture)
         with pytest.raises(error) if error is KeyboardInterrupt else contextlib.nullcontext():
             assert_generates_as_stock(replayed, stock)
     assert replays(report) == 0 and "forward" not in vars(replayed) and step.running.step is None

@@ -34,7 +34,7 @@ def zeros_in_free_memory():
 
 def during_the_capture(monkeypatch, action):
     """Has `action` run once, in the middle of the next capture."""
-    actions, original = [action], step.Step.note_traced_code
+    actions, original = [action], step.DecodingStep.note_traced_code
 
     def note_traced_code(self, traced):
         if actions and not self.is_rehearsal:
@@ -43,7 +43,7 @@ def during_the_capture(monkeypatch, action):
         original(self, traced)
 
     monkeypatch.setattr(step, "KNOWN_HOMES", (*step.KNOWN_HOMES, __name__))
-    monkeypatch.setattr(step.Step, "note_traced_code", note_traced_code)
+    monkeypatch.setattr(step.DecodingStep, "note_traced_code", note_traced_code)
 
 
 def on_another_thread(function):

@@ -31,7 +31,7 @@ class _Normalised(NamedTuple):
     centred_along: _Axes | None
     nodes: list[Node]
 
-    def equals(self, other: "_Values") -> bool:
+    def equals(self, other: "_Normalised") -> bool:
         """Whether the two are the same values, whichever nodes compute them."""
         return self.x is other.x and self.centred_along == other.centred_along
 
