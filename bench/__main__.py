@@ -18,7 +18,7 @@ from cupy_rmsnorm._runtime import driver
 
 from .harness.race import Row
 from .jobs import Job, rows_of
-from .sections import SECTIONS
+from .sections.every import SECTIONS
 from .weak_spots import bars_of, environment_of
 
 

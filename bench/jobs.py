@@ -9,7 +9,7 @@ import torch
 
 from .harness import side_by_side, timing
 from .harness.race import Row
-from .sections import ALONE, SECTIONS
+from .sections.every import ALONE, SECTIONS
 
 _WORTH_COLLECTING = 1 << 30  # bytes; a collection takes longer than many a row's timing
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from .harness.race import OURS, STREAM
 from .harness.variants import BOTH, COMPILED, FUSED, LIGER, STOCK
-from .sections import SECTIONS
+from .sections.every import SECTIONS
 from .sections.idioms import CONVNEXT
 from .weak_spots import bars_of, environment_of
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .harness.section import Bar
-from .sections import SECTIONS
+from .sections.every import SECTIONS
 
 _ON_EVERY_GPU = {
     "host time, forward plus backward, each of a chain of 20, over F.rms_norm": 1.35,
