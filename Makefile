@@ -43,9 +43,11 @@ test-torch-%: $(VENV)/.tools
 	$(BIN)/uv pip install --quiet --python build/versions/torch-$* --no-deps timm megatron-core
 	build/versions/torch-$*/bin/python -m pytest -n auto --maxprocesses 8 -m "not gpu" tests/torch
 
+# The main environment has pytest plugins that need its own huggingface_hub, so none is loaded by itself.
 test-transformers-%: $(VENV)/.tools
 	$(BIN)/uv pip install --quiet --python $(VENV) --target build/versions/transformers-$* 'transformers==$*.*'
-	PYTHONPATH=build/versions/transformers-$* $(BIN)/python -m pytest -m "not gpu" tests/torch/patch/test_any_transformers.py
+	PYTHONPATH=build/versions/transformers-$* PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/python -m pytest -p xdist.plugin -m "not gpu" tests/torch/patch/test_any_transformers.py
 
 test-jax-%: $(VENV)/.tools
 	$(BIN)/uv venv --quiet --allow-existing $(if $(filter newest,$*),--python $(NEWEST_PYTHON)) build/versions/jax-$*

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cupy_rmsnorm.torch._decode import attention, internals, recorder, step
@@ -45,6 +45,13 @@ class _Capture(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operations, self.overwritten = [], []
+
+    # Torch's own methods also set flags for the whole process, which several threads would leave set.
+    def __enter__(self):
+        _push_mode(self)
+
+    def __exit__(self, *_):
+        _pop_mode()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}

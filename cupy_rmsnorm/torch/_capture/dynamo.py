@@ -97,7 +97,7 @@ def trace(
             _log.debug("could not capture %s", function.__name__, exc_info=True)
             objection = listener.objection or _in_plain_words(error)
         else:
-            objection = "Dynamo ran it without tracing it"
+            objection = "Dynamo declined to trace it"
     raise Refusal(f"it could not be captured whole: {objection}")
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 
@@ -193,6 +194,8 @@ def refuse_trace(objection: str) -> None:
 
 def _call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls the block's own forward. The mark is a node, without which Dynamo would run a block that has none."""
+    if not is_dynamo_compiling():  # Dynamo has skipped this frame, and a block that ran here would run twice
+        return None
     inductor.mark("")
     return own_forward(module, *args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
 
@@ -202,7 +205,8 @@ def new_function(name: str, own_forward: Callable[..., Any]) -> types.FunctionTy
 
     Dynamo remembers by the function's name which sizes have changed, so the traces of alike blocks share a name.
     """
-    names = {"__name__": __name__, "__builtins__": vars(builtins), "inductor": inductor, "own_forward": own_forward}
+    names = {"__name__": __name__, "__builtins__": vars(builtins), "own_forward": own_forward}
+    names |= {"inductor": inductor, "is_dynamo_compiling": is_dynamo_compiling}
     return types.FunctionType(_call.__code__.replace(co_name=name), names)
 
 

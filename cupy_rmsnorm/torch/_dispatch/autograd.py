@@ -69,7 +69,8 @@ class ForwardContext(NamedTuple):
         return gradient_names(self.options, self.inputs, needs, self.inputs)
 
     def request(self, tensors: Tensors, needs: Sequence[bool]) -> Request:
-        return Request(self.options, tensors, tuple(dict.fromkeys(filter(None, self.gradient_names(needs)))))
+        results = dict.fromkeys([name for name in self.gradient_names(needs) if name])
+        return Request(self.options, tensors, tuple(results))
 
     def backward(self, saved: Sequence[Tensor], incoming: Tensors, needs: Sequence[bool]) -> list[Tensor | None]:
         """Each input's gradient, from those of the outputs that were used."""

@@ -41,7 +41,8 @@ def map_tensors(cls: type[_T], change: Callable[[_T], object], tree: Any) -> Any
 
 def shares_its_memory(tensor: Tensor) -> bool:
     """Whether any other tensor has it too. The two other users are this tensor and the storage's Python object."""
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+    storage = tensor.untyped_storage()  # older versions count that object only while something holds it
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 def is_called_by_fsdp() -> bool:

@@ -52,6 +52,15 @@ def test_without_a_private_name_the_blocks_run_unfused_and_the_report_says_why(k
     assert report.share_fused == 0 and name.rpartition(".")[2] in str(report), str(report)
 
 
+def test_a_block_runs_once_where_dynamo_skips_its_frame(kernel_device, monkeypatch):
+    """Some versions do so while any thread is in a dispatch mode. A second run would update a cache twice."""
+    runs = []
+    fused, _, report = pair(lambda m, *given: runs.append(1) or whole(m, *given), kernel_device, layers=1)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    run(fused)
+    assert len(runs) == 1 and "declined to trace" in str(report)
+
+
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot trace the prepared calls")
 def test_compiled_autograd_traces_the_backward_of_an_eager_forward(kernel_device):
     x, weight = (torch.randn(shape, device=kernel_device, requires_grad=True) for shape in ((4, 16), (16,)))

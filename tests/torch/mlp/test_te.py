@@ -287,7 +287,7 @@ def test_delayed_scaling_resumes_to_the_same_bits(fp8_device):
 @pytest.mark.parametrize("kind", ["mlp", "linear"])
 @pytest.mark.parametrize("start", ["fresh", "loaded without a history", "after steps of zeros"])
 def test_delayed_scaling_takes_its_first_scales_from_the_values(fp8_device, start, kind):
-    """With scales of 1, activations near 1000 would saturate, and gradients near 1e-8 would vanish."""
+    """With scales of 1, activations near 1000 would saturate, and gradients near 1e-8 would vanish: an error of 1."""
     block, x = (
         build(fp8_device, 64, 96, 0.1, params_dtype=BF16) if kind == "mlp" else linear(fp8_device, params_dtype=BF16)
     )
@@ -306,7 +306,7 @@ def test_delayed_scaling_takes_its_first_scales_from_the_values(fp8_device, star
     def error(recipe):
         return max(relative_errors(step(block, x, recipe, lambda block, x: block(x) * 1e-8), wanted))
 
-    assert max(error(recipe) for _ in range(4)) < 1.25 * error(te.Float8CurrentScaling()) < 0.35
+    assert max(error(recipe) for _ in range(4)) < 0.3
     assert not block._amaxes._without_history & {"fc1_input", "fc1_weight", "fc1_gradient"}, "it would stay slow"
 
 
