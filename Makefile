@@ -45,7 +45,7 @@ test-torch-%: $(VENV)/.tools
 
 # The main environment has pytest plugins that need its own huggingface_hub, so none is loaded by itself.
 test-transformers-%: $(VENV)/.tools
-	$(BIN)/uv pip install --quiet --python $(VENV) --target build/versions/transformers-$* 'transformers==$*.*'
+	$(BIN)/uv pip install --quiet --python $(VENV) --target build/versions/transformers-$* 'transformers==$*.*' kernels
 	PYTHONPATH=build/versions/transformers-$* PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(BIN)/python -m pytest -p xdist.plugin -m "not gpu" tests/torch/patch/test_any_transformers.py
 

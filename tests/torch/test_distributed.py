@@ -69,8 +69,8 @@ def _full(tensor):
 
 
 def has_fsdp_on(device):
-    """On the CPU torch 2.6's cannot run, and 2.7's gives wrong gradients, with torch's own norms too."""
-    return device == "cuda" or torch.__version__ >= "2.8"
+    """On the CPU torch 2.6's cannot run, and 2.7's and 2.8's give wrong gradients, with torch's own norms too."""
+    return device == "cuda" or torch.__version__ >= "2.9"
 
 
 def data_parallel(mesh):

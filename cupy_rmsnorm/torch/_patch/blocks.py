@@ -102,7 +102,9 @@ def _forward_of(block_class: ModuleClass) -> Callable[..., Any]:
 
 def _install(module: Module) -> None:
     """A plain copy would keep a forward that is bound to the original, so the ways of copying are ours too."""
-    owner = WeakModule(module, own_attributes=("forward", BLOCK, "__reduce_ex__", REPLICATE))
+    owner: Module | WeakModule = module
+    if torch.__version__ >= "2.8":  # before that, the user's torch.compile could not follow the weak reference
+        owner = WeakModule(module, own_attributes=("forward", BLOCK, "__reduce_ex__", REPLICATE))
     forward = types.MethodType(_forward_of(type(module)), owner)  # type: ignore[arg-type]
     if "forward" in vars(module):
         for replace in list(keepers_of_forward(module, type(module).forward)):
@@ -120,12 +122,12 @@ def _without_ours(attributes: dict[str, object]) -> dict[str, object]:
     return kept
 
 
-def _reduce(owner: WeakModule, protocol: int) -> tuple[object, ...]:
+def _reduce(owner: Module | WeakModule, protocol: int) -> tuple[object, ...]:
     module = module_of(owner)
     return _blank, (type(module),), _without_ours(module.__getstate__())
 
 
-def _replica(owner: WeakModule) -> Module:
+def _replica(owner: Module | WeakModule) -> Module:
     """DataParallel makes one for every call, which no graph would outlive."""
     module = module_of(owner)
     replica: Module = getattr(type(module), REPLICATE)(module)

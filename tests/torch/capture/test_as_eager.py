@@ -563,6 +563,7 @@ def no_garbage_collection():
 
 @pytest.mark.parametrize("body", [added, with_assertion], ids=["fused", "refused"])
 @pytest.mark.parametrize("dropped", ["the model", "a copy", "a block"])
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="there a block holds itself, until the next collection")
 def test_a_model_that_is_dropped_is_freed_at_once(kernel_device, dropped, body):
     fused, _, report = pair(body, kernel_device, F32)
     fused = copy.deepcopy(fused) if dropped == "a copy" else fused
@@ -578,6 +579,7 @@ def test_a_model_that_is_dropped_is_freed_at_once(kernel_device, dropped, body):
 
 
 @pytest.mark.parametrize("options", [{}, {"fuse": "always"}], ids=str)
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="there a block holds itself, until the next collection")
 def test_a_model_of_transformers_is_freed_at_once(kernel_device, options):
     model, tokens = (
         small_model("Qwen3", rms_norm_eps=3e-6).to(kernel_device),

@@ -321,7 +321,7 @@ def test_experts_whose_shares_are_read_from_a_tensor(kernel_device):
     fused, stock, report = pair(body, kernel_device)
     for threshold in (0, 100):
         assert_as_stock(fused, stock, runs, threshold)
-    if torch.__version__ >= "2.8":  # Dynamo could not trace it before
+    if torch.__version__ >= "2.9":  # before that, the block runs unfused
         assert fusions(report)[ADD] == 1 and report.share_fused == 1, str(report)
 
 
