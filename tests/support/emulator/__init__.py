@@ -14,7 +14,7 @@ from pathlib import Path
 from cupy_rmsnorm._plan.source import KERNELS, source
 
 HERE = Path(__file__).parent
-CACHE = HERE.parent.parent / "build" / "emulator"
+CACHE = HERE.parents[2] / "build" / "emulator"
 FLAGS = ("-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-pipe", "-w")
 LEAN = ("-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-rtti", "-nostdlib")  # no kernel needs those
 # Fibers switch stacks behind the sanitizer's back, so it checks the heap alone.
