@@ -52,8 +52,8 @@ def rms_norm(
     Example:
         >>> import torch, cupy_rmsnorm.torch as ours
         >>> x = torch.tensor([[1.0, 7.0]])
-        >>> ours.rms_norm(x, (2,), torch.tensor([10.0, 10.0]), eps=1e-6)
-        tensor([[ 2.0000, 14.0000]])
+        >>> ours.rms_norm(x, (2,), torch.tensor([2.0, 2.0]), eps=1e-6)
+        tensor([[0.4000, 2.8000]])
     """
     norm = plain_norm(
         normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, RMS, axis, post_activation

@@ -122,7 +122,8 @@ def sharded_fp8_weights(mesh):
             close(block(x), whole(x), rtol=0.02, atol=0.02)
             for module in (whole, block):
                 module(x).sin().sum().backward()
-                torch.optim.SGD(module.parameters(), lr=0.1).step()
+                # An offloaded step runs on the CPU, which would round any other rate to bfloat16.
+                torch.optim.SGD(module.parameters(), lr=0.125).step()
                 module.zero_grad()
             assert shard_of(block).element_size() == 1 and len(shard_of(block)) <= 16 // mesh.size()
         saved = block.state_dict()["weight"]
@@ -254,7 +255,13 @@ def column_parallel_and_overlaps(mesh):
                 part(local)
             continue
         for block, given, gradient in (whole, x, dy), (part, local, own_dy):
-            for _ in range(2):  # delayed scaling's second step has scales
+            for is_second in (False, True):  # delayed scaling's second step has a history
+                if is_second and isinstance(recipe, te.DelayedScaling):
+                    # A rank's first scales are its own. Only rank 0 gets the whole block's history, and must share it.
+                    if block is whole:
+                        history = whole._amaxes.history.clone()
+                    else:
+                        part._amaxes.history.copy_(history * (rank == 0))
                 with te.autocast(recipe is not None, recipe=recipe):
                     y, normalised = block(given)
                 leaves = [given, *(p for p in block.parameters() if p.ndim == 2)]
