@@ -81,6 +81,9 @@ def trace(
     with _refusing_failures(), contextlib.ExitStack() as stack:
         if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
             raise Refusal("Dynamo is disabled, as by TORCH_COMPILE_DISABLE", tries_parts=False)
+        # The user has compiled nothing, so Dynamo's warnings would only puzzle them. Even reading a setting may warn.
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
         stack.enter_context(pinned_settings(symbolic_ints))
         stack.enter_context(listener.listening())
         stack.enter_context(_kept_quiet())
@@ -188,9 +191,8 @@ def _pinned(config: Any, ours: Mapping[str, object]) -> contextlib.AbstractConte
 
 @contextlib.contextmanager
 def _kept_quiet() -> Iterator[None]:
-    """The user has compiled nothing, so Dynamo's warnings would only puzzle them. At DEBUG its logs are shown."""
-    with warnings.catch_warnings(), contextlib.ExitStack() as stack:
-        warnings.simplefilter("ignore")
+    """Dynamo and its fake tensors log a failed trace as a warning or an error. That is shown only at DEBUG."""
+    with contextlib.ExitStack() as stack:
         if not _log.isEnabledFor(logging.DEBUG):
             for name in [name for name in logging.root.manager.loggerDict if name.startswith(_LOGGERS)]:
                 logger = logging.getLogger(name)

@@ -1,5 +1,7 @@
 """Where torch lacks something or is set up in another way, a fused model still gives stock's results."""
 
+import warnings
+
 import pytest
 import torch
 from torch.testing import assert_close as close
@@ -50,6 +52,18 @@ def test_without_a_private_name_the_blocks_run_unfused_and_the_report_says_why(k
     for _ in range(2):
         assert_as_stock(fused, stock, run)
     assert report.share_fused == 0 and name.rpartition(".")[2] in str(report), str(report)
+
+
+def test_a_warning_about_dynamos_settings_does_not_reach_the_user(kernel_device, monkeypatch):
+    from cupy_rmsnorm.torch._capture import dynamo
+
+    pinned = dynamo._pinned
+    monkeypatch.setattr(dynamo, "_pinned", lambda *given: warnings.warn("old", stacklevel=1) or pinned(*given))
+    fused, _, report = pair(whole, kernel_device, layers=1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "old")
+        run(fused)
+    assert report.share_fused == 1, str(report)
 
 
 def test_a_block_runs_once_where_dynamo_skips_its_frame(kernel_device, monkeypatch):
