@@ -27,7 +27,7 @@ class Footprint:
         self.shifted = "shifted" in access.values()
 
     def registers(self, tile: Tile, copies: int = 1) -> int:
-        """An estimate. It sets the compiler's limit, and tests/test_compilation.py checks that nothing then spills."""
+        """An estimate. It sets the compiler's limit, and test_compilation.py checks that nothing then spills."""
         data = tile.held * (self.resident + self._for_a_step(tile) + copies * self.streamed) // 4
         if self.problem.backward:
             working = self._working_in_backward(tile, copies)
