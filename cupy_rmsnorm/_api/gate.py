@@ -77,8 +77,8 @@ def gated_rms_norm_backward(
         y = rms_norm(x · act(gate), weight, bias)      with gate_first
 
     Returns:
-        GatedGradients(dx, dgate, dweight, dbias). Each has the shape of what it is the gradient of, and is
-        None if that is.
+        GatedGradients(dx, dgate, dweight, dbias). Each gradient has its operand's shape. It is None for an
+        operand that was not given.
     """
     return backward(
         GatedGradients, {"x": x, "dy": dy, "gate": gate, "rstd": rstd, "weight": weight, "bias": bias},

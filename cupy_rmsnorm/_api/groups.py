@@ -80,8 +80,8 @@ def group_norm_backward(
         where mean and var are over one sample's group of channels, at all their positions
 
     Returns:
-        Gradients(dx, dweight, dbias). Each has the shape of what it is the gradient of, and is None if that
-        is.
+        Gradients(dx, dweight, dbias). Each gradient has its operand's shape. It is None for an operand that was
+        not given.
     """
     return backward(
         Gradients, {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias},

@@ -79,8 +79,8 @@ def modulated_norm_backward(
         y = rms_norm(x, weight, bias) · (1 + scale) + shift
 
     Returns:
-        ModulatedGradients(dx, dscale, dshift, dweight, dbias). Each has the shape of what it is the
-        gradient of, and is None if that is.
+        ModulatedGradients(dx, dscale, dshift, dweight, dbias). Each gradient has its operand's shape. It is
+        None for an operand that was not given.
     """
     return backward(
         ModulatedGradients,
@@ -155,8 +155,8 @@ def add_modulated_norm_backward(
         y = rms_norm(total, weight, bias) · (1 + scale) + shift
 
     Returns:
-        AddModulatedGradients(dx, dresidual, dscale, dshift, dweight, dbias, dx_scale). Each has the shape
-        of what it is the gradient of, and is None if that is. dx and dresidual are one array if their
+        AddModulatedGradients(dx, dresidual, dscale, dshift, dweight, dbias, dx_scale). Each gradient has its
+        operand's shape. It is None for an operand that was not given. dx and dresidual are one array if their
         dtypes agree and there is no x_scale.
     """
     parameters = {"gain": scale, "shift": shift, "weight": weight, "bias": bias, "x_scale": x_scale}

@@ -74,8 +74,8 @@ def rms_norm_backward(
         y = x / sqrt(mean(x², axis) + eps) · (weight + weight_offset) + bias
 
     Returns:
-        Gradients(dx, dweight, dbias). Each has the shape of what it is the gradient of, and is None if that
-        is.
+        Gradients(dx, dweight, dbias). Each gradient has its operand's shape. It is None for an operand that was
+        not given.
 
     Example:
         >>> import cupy as cp, cupy_rmsnorm
@@ -154,8 +154,8 @@ def layer_norm_backward(
         y = (x - mean(x, axis)) / sqrt(var(x, axis) + eps) · (weight + weight_offset) + bias
 
     Returns:
-        Gradients(dx, dweight, dbias). Each has the shape of what it is the gradient of, and is None if that
-        is.
+        Gradients(dx, dweight, dbias). Each gradient has its operand's shape. It is None for an operand that was
+        not given.
     """
     return backward(
         Gradients, {"x": x, "dy": dy, "mean": mean, "rstd": rstd, "weight": weight, "bias": bias},

@@ -79,8 +79,8 @@ def add_rms_norm_backward(
         y = total / sqrt(mean(total², axis) + eps) · (weight + weight_offset) + bias
 
     Returns:
-        AddGradients(dx, dresidual, dweight, dbias). Each has the shape of what it is the gradient of, and
-        is None if that is. dx and dresidual are one array if their dtypes agree.
+        AddGradients(dx, dresidual, dweight, dbias). Each gradient has its operand's shape. It is None for an
+        operand that was not given. dx and dresidual are one array if their dtypes agree.
     """
     return backward(
         AddGradients, {"x": total, "dy": dy, "dtotal": dtotal, "rstd": rstd, "weight": weight, "bias": bias}, "total",
@@ -149,8 +149,8 @@ def add_layer_norm_backward(
         y = (total - mean(total, axis)) / sqrt(var(total, axis) + eps) · (weight + weight_offset) + bias
 
     Returns:
-        AddGradients(dx, dresidual, dweight, dbias). Each has the shape of what it is the gradient of, and
-        is None if that is. dx and dresidual are one array if their dtypes agree.
+        AddGradients(dx, dresidual, dweight, dbias). Each gradient has its operand's shape. It is None for an
+        operand that was not given. dx and dresidual are one array if their dtypes agree.
     """
     return backward(
         AddGradients,

@@ -81,8 +81,8 @@ def rotary_rms_norm_backward(
         each pair (a, b) of n's columns becomes (a, b) · cos + (-b, a) · sin
 
     Returns:
-        Gradients(dx, dweight, dbias). Each has the shape of what it is the gradient of, and is None if that
-        is. The tables have no gradient.
+        Gradients(dx, dweight, dbias). Each gradient has its operand's shape. It is None for an operand that was
+        not given. The tables have no gradient.
     """
     return backward(
         Gradients, {"x": x, "dy": dy, "cos": cos, "sin": sin, "rstd": rstd, "weight": weight, "bias": bias},

@@ -18,7 +18,7 @@ from . import arguments, caches, sizes
 from .graphs import AlikeBlocks, BlockArguments, BlockGraph, CandidateGraphs
 from .inventory import Inventory
 from .marks import PatchedNorm, is_block_forward
-from .refusal import Refusal
+from .refusal import Refusal, summary_of
 
 _T = TypeVar("_T")
 _log = logging.getLogger("cupy_rmsnorm")
@@ -232,18 +232,17 @@ class _NoMoreGraphs(Refusal):
 
     def __init__(self, candidates: CandidateGraphs, refusal: Refusal) -> None:
         super().__init__(refusal.reason, refusal.tries_parts)
-        self._shelf = candidates
+        self._candidates = candidates
 
     def confirm(self) -> None:
-        self._shelf.refusal = Refusal(self.reason, self.tries_parts)
+        self._candidates.refusal = Refusal(self.reason, self.tries_parts)
 
 
 class _GraphRaised(Refusal):
     """A graph has raised. If the block's own forward then succeeds, the graph is wrong, and is not used again."""
 
     def __init__(self, graph: BlockGraph, error: Exception) -> None:
-        first_line = str(error).partition("\n")[0]
-        super().__init__(f"its graph raised where its own forward does not ({first_line[:120]})", tries_parts=False)
+        super().__init__(f"its graph raised where its own forward does not ({summary_of(error)})", tries_parts=False)
         self._graph = graph
 
     def confirm(self) -> None:

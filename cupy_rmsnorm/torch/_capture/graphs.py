@@ -74,13 +74,13 @@ class AlikeBlocks:
 
     def __init__(self, class_name: str, code: CodeCheck) -> None:
         self.code = code  # one for all of them, which is then in the processor's cache
-        self._shelves: dict[Hashable, CandidateGraphs] = {}
+        self._by_kind: dict[Hashable, CandidateGraphs] = {}
         self._name = f"{class_name}_{next(_numbers)}"
         self._traces = 0
 
     def candidates_for(self, kind_of_call: Hashable, is_for_replay: bool) -> CandidateGraphs:
         key = kind_of_call, is_for_replay
-        return self._shelves.get(key) or self._shelves.setdefault(key, CandidateGraphs(is_for_replay))
+        return self._by_kind.get(key) or self._by_kind.setdefault(key, CandidateGraphs(is_for_replay))
 
     def add_graph(
         self, candidates: CandidateGraphs, arguments: BlockArguments, given: Sequence[Tensor], cached: Sequence[Tensor]

@@ -3,6 +3,11 @@
 import torch
 
 
+def summary_of(error: Exception) -> str:
+    """As much of an error's text as fits into a line of the report."""
+    return str(error).strip().partition("\n")[0][:120]
+
+
 class Refusal(Exception):
     """Its text goes into the report. It says what happened and, where the user can do something, what."""
 
@@ -13,9 +18,8 @@ class Refusal(Exception):
 
     @classmethod
     def of_failure(cls, error: Exception) -> "Refusal":
-        first_line = str(error).strip().partition("\n")[0]
         reason = f"fusing does not work with torch {torch.__version__} and the libraries beside it"
-        return cls(f"{reason} ({type(error).__name__}: {first_line[:120]})", tries_parts=False)
+        return cls(f"{reason} ({type(error).__name__}: {summary_of(error)})", tries_parts=False)
 
     def without_frames(self) -> "Refusal":
         """Drops the traceback, whose frames hold the block. Kept in a variable, it would make a cycle with them."""

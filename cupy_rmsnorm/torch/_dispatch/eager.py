@@ -100,9 +100,13 @@ class _DifferentiableCall:
 
         return prepared.remember(key, request, run)
 
-    def _in_order(self, is_needed: Mapping[str, bool], dy: _T, by_context: Sequence[_T]) -> tuple[_T | None, ...]:
-        """One for each argument of forward. A shift that is not on the context gets dy itself."""
-        found = {"shift": dy} | dict(zip(self.context.inputs, by_context, strict=False))
+    def _in_order(self, is_needed: Mapping[str, bool], dy: _T, computed: Sequence[_T]) -> tuple[_T | None, ...]:
+        """Lays the gradients out as autograd wants them: one for each argument of forward, and None where unwanted.
+
+        `computed` has one for each of the context's inputs. A shift that is really the residual stream is not among
+        those, since its gradient is dy itself.
+        """
+        found = {"shift": dy} | dict(zip(self.context.inputs, computed, strict=False))
         return None, *[found.get(name) if need else None for name, need in is_needed.items()]
 
 

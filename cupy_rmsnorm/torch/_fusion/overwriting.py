@@ -14,7 +14,7 @@ from . import calls
 from .memory import inputs_memory, memory_of, outputs_memory, written_memory
 from .values import is_tensor, value
 
-_LARGE_OPERANDS = ("x", "gate")  # the driver sees to the others
+_LARGE_OPERANDS = ("x", "gate")  # the small ones are copied by `protect_saved_inputs`, in driver.py
 
 
 def keep_inputs_for_backward(graph: Graph) -> None:
@@ -42,7 +42,7 @@ def keep_inputs_for_backward(graph: Graph) -> None:
                     operands[name] = graph.call_method("clone", (operands[name],))
             elif memory_of(operands[name]) & exposed:
                 watched.append(name)
-        _give(node, operands, watched)
+        _set_operands(node, operands, watched)
 
 
 def _may_need_a_gradient(node: Node) -> bool:
@@ -50,7 +50,8 @@ def _may_need_a_gradient(node: Node) -> bool:
     return value(node).requires_grad if is_tensor(node) else any(map(_may_need_a_gradient, node.all_input_nodes))
 
 
-def _give(node: Node, operands: dict[str, Node], watched: Sequence[str]) -> None:
+def _set_operands(node: Node, operands: dict[str, Node], watched: Sequence[str]) -> None:
+    """Makes the node call with these operands, and through a detector of writes if any of them is watched."""
     if node.target is not operators.run:
         node.kwargs = dict(operands)
         node.target = _watching(node.target, watched) if watched else node.target  # type: ignore[arg-type]

@@ -1,7 +1,8 @@
 """Plain tensors that stand for an FP8 weight's values, so that a write into one reaches the weight.
 
 With an ordinary parameter, a state dict's entry and a tensor that was assigned to `.data` share its memory. An FP8
-weight has no such memory. So it keeps that tensor, and quantises it again for as long as anyone else could write it.
+weight has no such memory. So it keeps that tensor as its alias, and takes its values from the alias before each use.
+Once nobody else holds the alias, nobody can write into it, and it is dropped.
 """
 
 import torch

@@ -23,7 +23,8 @@ def _blank(length: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 class StepScales(NamedTuple):
     values: Tensor  # one for each slot. FP8 values times these are the true ones
-    without_history: frozenset[str]  # the slots that the host does not know to have one. Such a slot's value is 1
+    # The slots that may have no history yet, as far as the host knows. One that really has none has the value 1.
+    without_history: frozenset[str]
     recipe: DelayedScaling
 
 
@@ -49,9 +50,9 @@ class Amaxes:
     def _start(self) -> None:
         # Tensors that are given up stay alive, since a graph may still write into them, and serve again when they fit.
         self._spare: dict[tuple[int, torch.device], tuple[Tensor, Tensor]] = {}
-        self._doubt_history()
+        self._assume_no_history()
 
-    def _doubt_history(self) -> None:
+    def _assume_no_history(self) -> None:
         self._without_history = frozenset(SLOTS)
         self._took_a_first_scale = False  # in the present step
         self._factors_on_host: tuple[Tensor, torch.cuda.Event | None] | None = None  # and when they have arrived
@@ -75,7 +76,7 @@ class Amaxes:
     def load(self, history: Tensor, factors: Tensor) -> None:
         self.fit(len(history), self.history.device)
         self._copy(history, factors)
-        self._doubt_history()
+        self._assume_no_history()
 
     @torch.no_grad()
     def _copy(self, history: Tensor, factors: Tensor) -> None:
@@ -98,7 +99,11 @@ class Amaxes:
         return torch.where((own == 1) & (largest > 0), factor[0].reciprocal(), own)
 
     def _learn_of_history(self) -> None:
-        """The factors are copied to the host in one step and read in the next, so that the host does not wait."""
+        """Finds out which slots have a history by now, so that they stop measuring their matrices first.
+
+        The factors are copied to the host in one step and read in the next. A host that is a whole step ahead of the
+        device waits for that copy. It cannot read it later instead, since all ranks must stop measuring together.
+        """
         if self._factors_on_host is not None:
             (factors, arrival), self._factors_on_host = self._factors_on_host, None
             if arrival is not None:
