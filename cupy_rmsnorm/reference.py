@@ -12,6 +12,7 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from . import _api
+from ._api import projection
 from ._arrays.kinds import to_numpy
 from ._arrays.request import ArrayRequest
 from ._help.docstrings import result_with, set_signature, text_for_namesake
@@ -19,6 +20,7 @@ from ._spec import float64
 from ._spec.checks import checked_problem
 from ._spec.dtypes import accumulator
 from ._spec.operands import OPERANDS, Role
+from ._spec.projection import checked_projection
 from ._spec.strides import dense
 
 _P = ParamSpec("_P")
@@ -37,9 +39,23 @@ def _by_formula(request: ArrayRequest[Any]) -> Any:
     return request.returned(float64.evaluate(checked_problem(request.options, specs, results, labels), inputs))
 
 
-def _exact(function: Callable[_P, Any]) -> Callable[_P, Any]:
+def _norm_linear(*args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(_api.norm_linear).bind(*args, **kwargs)
+    call.apply_defaults()
+    settings, operands = projection.described(**call.arguments)
+    arrays = {name: to_numpy(name, array) for name, array in operands.items()}
+    specs = {name: dense(array.shape, array.dtype.name) for name, array in arrays.items()}
+    outputs = float64.evaluate_projection(checked_projection(settings, specs, labels={}), arrays)
+    return projection.as_asked(outputs, call.arguments["matrices"], call.arguments["glu"])
+
+
+def _exact(function: Callable[_P, Any], evaluate: Callable[_P, Any] | None = None) -> Callable[_P, Any]:
+    """`evaluate` is for a function that makes no `ArrayRequest`."""
+
     @functools.wraps(function)
     def exact(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        if evaluate:
+            return evaluate(*args, **kwargs)
         return _by_formula(function.__wrapped__(*args, **kwargs))  # type: ignore[attr-defined]
 
     preface = f"`cupy_rmsnorm.{function.__name__}` in NumPy. Whatever x is, each result is an unrounded float64 array."
@@ -73,6 +89,7 @@ add_modulated_norm_forward = _exact(_api.add_modulated_norm_forward)
 modulated_norm = _exact(_api.modulated_norm)
 modulated_norm_backward = _exact(_api.modulated_norm_backward)
 modulated_norm_forward = _exact(_api.modulated_norm_forward)
+norm_linear = _exact(_api.norm_linear, _norm_linear)
 rotary_rms_norm = _exact(_api.rotary_rms_norm)
 rotary_rms_norm_backward = _exact(_api.rotary_rms_norm_backward)
 rotary_rms_norm_forward = _exact(_api.rotary_rms_norm_forward)
@@ -99,6 +116,7 @@ __all__ = [
     "modulated_norm",
     "modulated_norm_backward",
     "modulated_norm_forward",
+    "norm_linear",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_forward",

@@ -65,7 +65,7 @@ def test_the_emulator_under_address_sanitizer(is_faulty):
     if not os.path.isabs(library):
         pytest.skip("g++ has no AddressSanitizer here")
     edits = (
-        ("tile/fragment.cuh", "if (row.live && tile.holds(k, b / kSize))", "if (tile.holds(k, b / kSize))"),
+        ("tile/fragment.cuh", "if (live && tile.holds(k, b / kSize))", "if (tile.holds(k, b / kSize))"),
     ) * is_faulty
     environment = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0", "CUPY_RMSNORM_TEST_SANITIZED": "1"}
     command = [sys.executable, "-c", PROGRAM.format(edits=edits)]

@@ -12,6 +12,7 @@ from .modulation import (
     modulated_norm_forward,
 )
 from .plain import layer_norm, layer_norm_backward, layer_norm_forward, rms_norm, rms_norm_backward, rms_norm_forward
+from .projection import norm_linear
 from .residual import (
     add_layer_norm,
     add_layer_norm_backward,
@@ -44,6 +45,7 @@ __all__ = [
     "modulated_norm",
     "modulated_norm_backward",
     "modulated_norm_forward",
+    "norm_linear",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_forward",

@@ -13,8 +13,8 @@ from .._spec.dtypes import converted, numpy_dtype
 from .._spec.operands import ARGUMENTS
 from .._spec.options import Options
 from .._spec.overlap import OverlapCheck, view_at
-from . import streams
-from .kinds import FOREIGN, INTERFACE, JAX, ArrayView, Kind, kind_of
+from .kinds import FOREIGN, JAX, ArrayView, Kind, kind_of
+from .ordering import Ordering
 
 prepared = devices.Cache()
 
@@ -36,7 +36,7 @@ def run(
             label = labels.get(name, name)
             kind = kinds[name] = kind_of(label, array)
             if array is not x and (other := kind.device(label, array)) != device:
-                raise ValueError(f"{label} is on {_place(other)}, but {x_label} is on {_place(device)}")
+                check_device(label, other, x_label, device)
             address, shape, strides, dtype, _, writable, _ = view = kind.view(label, array, stream)
             if not writable and name in results:
                 raise ValueError(f"{label} is read-only, or cannot say that it is not; it must be a writable array")
@@ -62,6 +62,11 @@ def run(
     return found
 
 
+def check_device(label: str, device: int, x_label: str, x_device: int) -> None:
+    if device != x_device:
+        raise ValueError(f"{label} is on {_place(device)}, but {x_label} is on {_place(x_device)}")
+
+
 def _place(device: int) -> str:
     return "the host" if device == HOST else f"GPU {device}"
 
@@ -82,11 +87,8 @@ def _signature(
 
 class _ArrayCall:
     def __init__(self, signature: Signature, geometry: Geometry, kinds: Mapping[str, Kind], device: int) -> None:
-        self._home, self._device = home, _ = kinds["x"], device
-        self._guests = set(kinds.values()) - {home}
-        self._has_own_streams = INTERFACE in kinds.values()
-        self._has_jax = JAX in kinds.values()
-        self._borrows = device != HOST and (FOREIGN in kinds.values() or self._has_jax or self._has_own_streams)
+        self._home = home = kinds["x"]
+        self._ordering = Ordering(home, [*kinds.values()], device)
         self._call = PreparedCall(
             signature,
             [name for name, _ in signature.problem(geometry).fresh],
@@ -98,27 +100,12 @@ class _ArrayCall:
     def __call__(
         self, geometry: Geometry, addresses: list[int], stream: int, views: Sequence[ArrayView]
     ) -> dict[str, object]:
-        call, device, found = self._call, self._device, {}
+        call, found = self._call, {}
         sized = call.known.get(geometry) or call.size(geometry)
         for number, layout in enumerate(sized.results):
             found[call.fresh[number]], address = self._home.allocate(layout.shape, layout.strides, layout.dtype)
             addresses.append(address)
-        launch = call.for_addresses(sized.launcher, geometry, addresses)
-
-        # Another library's stream may have work before ours on these arrays, and after.
-        others = {kind.stream(device) for kind in self._guests} - {stream} if self._guests else ()
-        if self._has_own_streams:
-            others = {*others, *(view.stream for view in views if view.stream is not None)}
-        for other in others:
-            streams.wait(stream, other, device)
-        launch(addresses, stream)
-        for other in others:
-            streams.wait(other, stream, device)
-        # During a capture nothing runs, and a graph's inputs are its caller's to keep.
-        if self._borrows and not streams.is_capturing(stream):
-            streams.keep_alive(views, stream, device)
-            if self._has_jax:
-                JAX.wait_for_cupy(device)
+        self._ordering.launch(call.for_addresses(sized.launcher, geometry, addresses), addresses, stream, views)
         return found
 
 

@@ -74,6 +74,11 @@ def _read(name: str) -> str:
     return (KERNELS / name).read_text(encoding="utf-8")
 
 
+def type_name(operand: str) -> str:
+    """What the kernels call it."""
+    return operand.title().replace("_", "")
+
+
 def _declarations(variant: Variant) -> list[tuple[str, str]]:
     def literal(value: object) -> str:
         if isinstance(value, bool):
@@ -82,9 +87,12 @@ def _declarations(variant: Variant) -> list[tuple[str, str]]:
 
     operands = dict.fromkeys((*OPERANDS, *SCRATCH) if variant.bindings else (), "Absent")
     for name, slot, dtype, access, is_grouped in variant.bindings:
-        is_streamed = name in OPERANDS and OPERANDS[name].role is Role.ELEMENTS
+        if variant.kernel == "projection":  # every block reads its x
+            is_streamed = name == "matrix"
+        else:
+            is_streamed = name in OPERANDS and OPERANDS[name].role is Role.ELEMENTS
         flags = f"{literal(is_streamed)}, {literal(is_grouped)}"
         operands[name] = f"Operand<{slot}, {dtype}, Access::k{access.title()}, {flags}>"
-    types = [*((name.title().replace("_", ""), value) for name, value in operands.items()), *variant.types]
+    types = [*((type_name(name), value) for name, value in operands.items()), *variant.types]
     lines = [(name, f"using {name} = {value};") for name, value in types]
     return lines + [(name, f"constexpr auto {name} = {literal(value)};") for name, value in variant.constants]

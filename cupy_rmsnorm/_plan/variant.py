@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .._spec.dtypes import FP8_LARGEST, ITEMSIZE
@@ -12,10 +12,10 @@ from .._spec.rounding import ROUNDED
 from .layout import Layout, Placement
 from .rotation import RotaryLayout
 from .sizes import Integer
-from .source import Binding, Variant
+from .source import Binding, Constant, Variant, type_name
 from .tile import GpuLimits, Tile
 
-_WHOLE_ROWS = ("fused_forward", "fused_backward", "short_backward")
+_WHOLE_ROWS = ("fused_forward", "fused_backward", "short_backward", "projection", "cached_heads")
 
 
 class Slot(NamedTuple):
@@ -32,7 +32,7 @@ class Step(NamedTuple):
     kernel: str
     blocks: Integer
     tiles: Mapping[str, Tile]  # the first sets the block's size
-    slots: Mapping[str, Slot]
+    slots: Mapping[str, Slot]  # the kernel has a type for each whose name is an identifier
     layout: Layout
     walkers: Integer
     spans: int
@@ -57,16 +57,31 @@ def macros(gpu: GpuLimits, cluster: int = 1) -> tuple[tuple[str, int], ...]:
     return ("ARCH", gpu.arch), ("CLUSTER", cluster), ("DEPENDENT_LAUNCH", int(gpu.dependent_launch))
 
 
-def launch_of(step: Step, problem: Problem, gpu: GpuLimits, slots: int, index: str) -> Launch:
-    """`index` is the type that numbers rows and columns."""
+def launch_of(
+    step: Step,
+    problem: Problem,
+    gpu: GpuLimits,
+    slots: int,
+    index: str,
+    constants: Mapping[str, Constant] | None = None,
+    absent: Sequence[str] = (),
+) -> Launch:
+    """`index` is the type that numbers rows and columns.
+
+    A kernel that does more than the problem's norm has `constants` of its own, and operands that may be `absent`.
+    """
     tile = next(iter(step.tiles.values()))
     variant = Variant(
         step.kernel,
         tile.threads,
         macros=macros(gpu, tile.cluster),
-        bindings=tuple(_binding(name, slot, problem) for name, slot in step.slots.items()),
-        types=tuple(_types(step, problem, index).items()),
-        constants=(*_constants(step, problem, tile, slots).items(), ("kSmCount", gpu.sm_count)),
+        bindings=tuple(_binding(name, slot, problem) for name, slot in step.slots.items() if name.isidentifier()),
+        types=(*_types(step, problem, index).items(), *((type_name(name), "Absent") for name in absent)),
+        constants=(
+            *_constants(step, problem, tile, slots).items(),
+            *(constants or {}).items(),
+            ("kSmCount", gpu.sm_count),
+        ),
     )
     return Launch(variant, step.blocks, *_arguments(step, problem, slots))
 
@@ -97,6 +112,8 @@ def _types(step: Step, problem: Problem, index: str) -> dict[str, str]:
     }
     for name, tile in step.tiles.items():
         cols = layout.cols if step.kernel in _WHOLE_ROWS and name == "RowTile" else 0
+        if name == "PanelTile" and layout.cols % tile.span == 0:  # so that no load needs a test of its column
+            cols = tile.span
         partner = RotaryLayout.of(problem, layout).partner(tile, cols > 0) if "cos" in step.slots else None
         rest = f", {_enumerator('Partner', partner)}" if partner else ""
         types[name] = f"Tile<{', '.join(map(str, tile[:6]))}, {cols}{rest}>"

@@ -9,10 +9,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from .curves import curve_at, numpy_erf
 from .dtypes import converted
 from .formula import Formula
 from .operands import OPERANDS, Role, is_column_sum, through_total
 from .problem import Problem
+from .projection import NORMS_OPERANDS, ProjectionProblem
 
 Floats = NDArray[np.float64]
 
@@ -29,6 +31,24 @@ def evaluate(problem: Problem, inputs: Mapping[str, NDArray[np.generic]]) -> dic
     with np.errstate(all="ignore"):
         found = _gradients(problem, formula) if problem.backward else formula.forward()
     return {name: np.asarray(found[name]).reshape(problem[name].shape) for name in problem.results}
+
+
+def evaluate_projection(problem: ProjectionProblem, inputs: Mapping[str, NDArray[np.generic]]) -> list[Floats]:
+    """Each step but the last is rounded to the call's dtype."""
+
+    def rounded(values: Floats) -> Floats:
+        return converted(values, problem.dtype).astype(np.float64)
+
+    y = evaluate(problem.norm, {name: inputs[name] for name in NORMS_OPERANDS if name in inputs})["y"]
+    with np.errstate(all="ignore"):
+        outputs = []
+        for names in problem.linears:
+            product = rounded(y) @ inputs[names.matrix].astype(np.float64).T
+            has_bias = names.bias in inputs
+            outputs.append(rounded(product) + inputs[names.bias].astype(np.float64) if has_bias else product)
+        if activation := problem.settings.activation:
+            return [rounded(curve_at(rounded(outputs[0]), activation, np.exp, numpy_erf)) * rounded(outputs[1])]
+    return outputs
 
 
 def _gradients(problem: Problem, formula: "_Float64") -> dict[str, Floats]:

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._help.arrays import FP8
+from .._help.arrays import FP8, PROJECTION
 from .._help.docstrings import documented
 from .._help.tensors import TENSORS
+from .._spec.curves import Glu
 from .._spec.e8m0 import as_bytes, as_e8m0
 from .._spec.options import Fp8Format, GateActivation, PostActivation, Rounding, ScaleFormat
 from .._spec.results import Quantized
-from ._dispatch import operators, scripting
+from ._dispatch import operators, projection, scripting
 from ._dispatch.norm import CENTERED, RMS, added_norm, norm_settings, plain_norm
 from ._dispatch.route import normalize
 
@@ -26,7 +27,11 @@ def decompositions() -> dict[Any, Callable[..., Sequence[Tensor]]]:
         A table for `ExportedProgram.run_decompositions`, which puts torch's own operations in place of
         ours.
     """
-    return {operators.run: operators.decomposition, **scripting.TRANSLATORS}
+    return {
+        operators.run: operators.decomposition,
+        projection.operator: projection.decomposition,
+        **scripting.TRANSLATORS,
+    }
 
 
 def _require(name: str, tensor: Tensor | None) -> None:
@@ -302,4 +307,35 @@ def rms_norm_fp8(
     else:
         scales = scale_out
     return Quantized(found[0], scales if scale is None else scale, None if residual is None else found[1])
+
+
+@documented(TENSORS | PROJECTION, input="a floating tensor on any device. Its last axis is normalised.")
+def norm_linear(
+    input: Tensor, weight: Tensor | None, matrices: Tensor | Sequence[Tensor], *, bias: Tensor | None = None,
+    matrix_biases: Tensor | Sequence[Tensor | None] | None = None, glu: Glu | None = None, centered: bool = False,
+    eps: float | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
+) -> Tensor | tuple[Tensor, ...]:
+    """A norm over the last axis, and the linear layers that read it. For up to 16 rows that is one launch.
+
+        y = rms_norm(input, weight, bias), or with `centered` layer_norm(input, weight, bias)
+        output = F.linear(y, matrix, matrix_bias), for each matrix
+        with `glu`: output = act(first output) · second output
+
+    Each step rounds as those calls do. More rows take those very calls, and so does a call that needs a gradient, or
+    whose matrices autocast has to cast.
+
+    Returns:
+        One tensor of the shape (..., outputs) for one matrix or with `glu`, and otherwise a tuple with one for each
+        matrix.
+
+    Example:
+        >>> import torch, cupy_rmsnorm.torch as ours
+        >>> x, matrix = torch.tensor([[1.0, 7.0]]), torch.tensor([[10.0, 0.0], [5.0, 5.0]])
+        >>> ours.norm_linear(x, None, matrix)
+        tensor([[2., 8.]])
+    """
+    norm = norm_settings(1, eps=eps, weight_offset=weight_offset, rounding=rounding, centered=centered)
+    tensors = projection.named_tensors(input, weight, bias, matrices, matrix_biases)
+    outputs = projection.project(projection.settings_text(norm.options, glu), tensors)
+    return outputs[0] if isinstance(matrices, Tensor) or glu is not None else tuple(outputs)
 # fmt: on

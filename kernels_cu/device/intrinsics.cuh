@@ -185,10 +185,35 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // ---- Warps and blocks. All 32 lanes must take part.
 
 template <class T> DEVICE T shuffle_xor(T value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE u32 shuffle_from(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE bool warp_any(bool condition) { return __any_sync(~0u, condition); }
 DEVICE u32 warp_votes(bool condition) { return __ballot_sync(~0u, condition); }
 DEVICE void warp_barrier() { __syncwarp(); }
 DEVICE void block_barrier() { __syncthreads(); }
+
+// ---- Tensor cores. All 32 lanes must take part.
+
+// sums (16 x 8) += a (16 x 16) * the transpose of b (8 x 16), from pairs of 16-bit values. Lane 4g + t has:
+//   in a[0] and a[2], two pairs of row g; in a[1] and a[3], the same columns of row g + 8; in b, the same of row g;
+//   in sums[0] and sums[1], columns 2t and 2t + 1 of row g; in sums[2] and sums[3], the same of row g + 8.
+// Before sm_80 there is no form for bfloat16.
+template <bool kBfloat16> DEVICE void multiply_on_tensor_cores(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#if ARCH >= 80
+#define MULTIPLY(format)                                                                                    \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." format "." format ".f32 "                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                            \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                 \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  if constexpr (kBfloat16) { MULTIPLY("bf16") }
+  else { MULTIPLY("f16") }
+#else
+  static_assert(!kBfloat16);
+  UNROLL for (int half = 0; half < 2; half++)
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                 : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+#endif
+}
 
 // ---- Clusters (sm_90). A mailbox is an mbarrier that counts the bytes sent to its block.
 

@@ -2,8 +2,6 @@
 // in registers. A block, or a cluster, takes RowTile::kRows rows.
 #include "norm/forward_row.cuh"
 
-static_assert(RowTile::kTeams == 1 || RowTile::kWarps * RowTile::kCluster == 1, "see mean_from");
-
 KERNEL(fused_forward, RowTile::kThreads, kBlocksPerSm) {
   const RowTile tile(args);
   const Row row = Row(args, tile.row_in(block_index() / RowTile::kCluster)).within_grid<RowTile>();
@@ -22,30 +20,7 @@ KERNEL(fused_forward, RowTile::kThreads, kBlocksPerSm) {
   }
   const float given_scale = row.read<Scale>(args);
   input.combine(args, row);
-
-  const auto row_sum = [&](auto part) {
-    Vector<Acc, 1> parts[RowTile::kVectors];
-    UNROLL for (int k = 0; k < RowTile::kVectors; k++) parts[k] = part(k);
-    const Acc sum = reduce(parts).at[0];
-    input.stay_packed(args);
-    return sum;
-  };
-  Statistics statistics{};
-  const auto find_rstd = [&] {
-    statistics.rstd = rstd_from(args, statistics.missed, [&](auto scale) {
-      return row_sum([&](int k) { return input.sum_of_squares(k, statistics.mean, scale); });
-    });
-  };
-  if constexpr (kCentered)
-    statistics.mean = mean_from(args, [&](Acc scale) { return row_sum([&](int k) { return input.sum(k, scale); }); });
-  find_rstd();
-  if (kCentered && warp_any(statistics.is_far())) {
-    const Acc rest = mean_from(args, [&](Acc scale) {
-      return row_sum([&](int k) { return input.sum_about(k, statistics.mean, scale); });
-    });
-    if (statistics.is_far()) statistics.refine(rest);
-    find_rstd();
-  }
+  const Statistics statistics = statistics_of(args, input, reduce);
 
   const auto y_at = [&](int k) { return input.y(args, parameters, statistics, k); };
   if constexpr (kScaleFormat != ScaleFormat::kFloat32) {

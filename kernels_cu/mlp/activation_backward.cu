@@ -9,7 +9,7 @@ KERNEL(activation_backward, kThreads, 1) {
   const Values doutput = load(args.doutput + at.output);
   Values output, by_a, by_b;
   UNROLL for (int i = 0; i < kElements; i++) {
-    const Activated activated(args, a.at[i], b.at[i]);
+    const Activation activated(args, a.at[i], b.at[i]);
     output.at[i] = activated.value;
     by_a.at[i] = activated.by_a;
     by_b.at[i] = kGated ? activated.by_b : 0;

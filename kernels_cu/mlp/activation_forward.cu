@@ -19,7 +19,7 @@ KERNEL(activation_forward, kThreads, 1) {
   Values output(0);
   if (at.live) {
     const Values a = load(args.a + at.a), b = kGated ? load(args.b + at.b) : a;
-    output = Values::each([&](int i) { return Activated(args, a.at[i], b.at[i]).value; });
+    output = Values::each([&](int i) { return Activation(args, a.at[i], b.at[i]).value; });
   }
   store_output(args, at, output);
 }

@@ -52,7 +52,7 @@ KERNEL(quantized_backward, 256, 2) {
       const Eight a = hidden[r][0].unpack<float>(), b = hidden[r][kHalves - 1].unpack<float>();
       Eight output, slopes[kHalves];
       UNROLL for (int i = 0; i < 8; i++) {
-        const Activated activated(args, a.at[i], b.at[i]);
+        const Activation activated(args, a.at[i], b.at[i]);
         output.at[i] = activated.value;
         UNROLL for (int h = 0; h < kHalves; h++) slopes[h].at[i] = h ? activated.by_b : activated.by_a;
       }

@@ -107,6 +107,35 @@ template <class T> class ForwardInput {
   Parameters<T> partner_parameters;
 };
 
+// For a tile that holds whole rows. Every thread of the block, or cluster, must take part.
+template <class T> DEVICE Statistics statistics_of(const Args& args, ForwardInput<T>& input, SpanReducer<T, 1>& reduce) {
+  static_assert(T::kTeams == 1 || T::kWarps * T::kCluster == 1, "see mean_from");
+  const auto row_sum = [&](auto part) {
+    Vector<Acc, 1> parts[T::kVectors];
+    UNROLL for (int k = 0; k < T::kVectors; k++) parts[k] = part(k);
+    const Acc sum = reduce(parts).at[0];
+    input.stay_packed(args);
+    return sum;
+  };
+  Statistics statistics{};
+  const auto find_rstd = [&] {
+    statistics.rstd = rstd_from(args, statistics.missed, [&](auto scale) {
+      return row_sum([&](int k) { return input.sum_of_squares(k, statistics.mean, scale); });
+    });
+  };
+  if constexpr (kCentered)
+    statistics.mean = mean_from(args, [&](Acc scale) { return row_sum([&](int k) { return input.sum(k, scale); }); });
+  find_rstd();
+  if (kCentered && warp_any(statistics.is_far())) {
+    const Acc rest = mean_from(args, [&](Acc scale) {
+      return row_sum([&](int k) { return input.sum_about(k, statistics.mean, scale); });
+    });
+    if (statistics.is_far()) statistics.refine(rest);
+    find_rstd();
+  }
+  return statistics;
+}
+
 // y as the unquantised norm would have stored it, on its way to FP8.
 template <class T> class Quantizer {
  public:

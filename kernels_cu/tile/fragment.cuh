@@ -18,27 +18,33 @@ template <class Op, class T> struct Fragment {
         UNROLL for (int w = 0; w < Bits::kWords; w++) packets[k].words[w] ^= u32(args.zero);
   }
 
-  DEVICE void load(const Args& args, const T& tile, const Row& row) {
-    char* const start = row.address<Op>(args);
+  DEVICE void load(const Args& args, const T& tile, const Row& row) { load(args, tile, row.address<Op>(args), row.live); }
+
+  // `start` is the address of the row's first column.
+  DEVICE void load(const Args& args, const T& tile, char* start, bool live) {
     UNROLL for (int k = 0; k < T::kVectors; k++) packets[k] = Bits{};
     if constexpr (Op::kAccess == Access::kAligned) {
       UNROLL for (int k = 0; k < T::kVectors; k++)
         UNROLL for (int b = 0; b < Bits::kBytes; b += kPiece)
-          if (row.live && tile.holds(k, b / kSize))
+          if (live && tile.holds(k, b / kSize))
             load_global<kPiece, kLastUse && Op::kStreamed>(packets[k].words + b / 4, adjacent(tile, start, k) + b);
       zero_overhang(tile);
     } else if constexpr (Op::kAccess == Access::kShifted) {
-      load_shifted(tile, start, row.live);
+      load_shifted(tile, start, live);
       zero_overhang(tile);
     } else if constexpr (Op::kAccess == Access::kStrided) {
-      load_strided(args, tile, start, row.live);
+      load_strided(args, tile, start, live);
     }
   }
 
-  DEVICE static void prefetch(const Args& args, const T& tile, const Row& row) {
+  DEVICE static void prefetch_adjacent(const T& tile, char* start, bool live) {
     if constexpr (Op::kAccess == Access::kAligned || Op::kAccess == Access::kShifted)
       UNROLL for (int k = 0; k < T::kVectors; k++)
-        if (row.live && tile.holds(k)) prefetch_to_l2(adjacent(tile, row.address<Op>(args), k));
+        if (live && tile.holds(k)) prefetch_to_l2(adjacent(tile, start, k));
+  }
+
+  DEVICE static void prefetch(const Args& args, const T& tile, const Row& row) {
+    prefetch_adjacent(tile, row.address<Op>(args), row.live);
     // Where a warp's lanes are neighbouring rows, each half of it covers one sector of a column.
     if constexpr (Op::kAccess == Access::kStrided && T::kLanes == 1 && kColDims == 1)
       UNROLL for (int first = 0; first < T::kWarpSpan; first += 16) {

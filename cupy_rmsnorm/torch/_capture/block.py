@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
+from ..._spec.projection import MOST_ROWS
 from .._decode.step import DecodingStep, running
 from .._dispatch import checkpoints, internals
 from .._dispatch.kernels import has_kernels
@@ -154,8 +155,10 @@ class Block:
         position = _position_of_cache(types)
         view = None if position is None else caches.CacheView(values[position], inventory.layer_index)
         ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
+        # The graph of a step with few rows has its linear layers in our kernel, and that of a larger one does not.
+        has_few_rows = step is not None and first.shape[:-1].numel() <= MOST_ROWS
         candidates = alike.candidates_for(
-            (_modes(module), types, ones, view and view.outline), is_for_replay=step is not None
+            (_modes(module), types, ones, view and view.outline, has_few_rows), is_for_replay=step is not None
         )
         return _Route(candidates, view, first, step)
 

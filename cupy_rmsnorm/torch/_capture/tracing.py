@@ -15,7 +15,6 @@ from torch.nn import Module
 
 from .._dispatch.internals import constant_under_dynamo
 from .._fusion import inductor
-from .._fusion.attention import attend_in_place
 from .._fusion.driver import fuse
 from .._fusion.internals import example_float, example_of, is_fixed_size
 from .._fusion.log import Finding
@@ -139,10 +138,8 @@ class _Tracer:
         if not can_run_again and any(kind_of(node) is NodeKind.ASSUMPTION for node in graph.nodes):
             self.refuse("what it does depends on a tensor's values")
         launches = sum(map(launches_kernel, graph.nodes))
-        findings = fuse(graph, runs_eagerly=True)
+        findings = fuse(graph, runs_eagerly=True, is_for_replay=self._is_for_replay)
         saved = launches - sum(map(launches_kernel, graph.nodes))
-        if self._is_for_replay:
-            attend_in_place(graph)
         largest_fused = _largest_fused(graph)
         keep_inputs_for_backward(graph)
         modes.track(graph)

@@ -4,13 +4,16 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _len_torch_dispatch_stack
+from torch.utils._pytree import tree_map_only
 
 from .._dispatch.internals import attention_backends, has_function_mode, has_global_hooks, transforms_are_active
+
+_T = TypeVar("_T", bound=Tensor)
 
 
 def has_mode_or_transform() -> bool:
@@ -102,4 +105,10 @@ def flash_attention(
     )[0]  # fmt: skip
 
 
+def tensor_without_memory(subclass: type[_T], like: Tensor, dtype: torch.dtype) -> _T:
+    """Every operation on it goes to the subclass's `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(subclass, like.shape, dtype=dtype, device=like.device)  # type: ignore[no-any-return]
+
+
+replace_each = tree_map_only  # the values of one class in nested arguments
 copy_each = torch._foreach_copy_  # one launch for several tensors of one dtype

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import eligibility, recorder
 from .arguments import StepArguments
+from .head import FinalNorms
 from .reasons import NotReplayed, from_error
 from .snapshot import Snapshot
 from .step import DecodingStep, is_known_function
@@ -40,7 +41,7 @@ class Recording:
             self._arguments = StepArguments(kwargs, self._room, inspect.signature(self._model.forward).parameters)
             self._padding_stays_in_front = self._arguments.pads_only_in_front() and _appends_to_its_mask(self._model)
             with self._room.undoing_on_failure():
-                step = DecodingStep(self._padding_stays_in_front)
+                step = self._new_step()
                 output = self._run(step)
                 self._room.check_mask_values(step.masks)
                 self._mask_count = len(step.masks)
@@ -70,7 +71,7 @@ class Recording:
 
     def _capture(self) -> Callable[[], None]:
         """If its Python changes anything, the first launch completes this step, and the next is not replayed."""
-        step = DecodingStep(self._padding_stays_in_front, masks_of_rehearsal=self._mask_count)
+        step = self._new_step(masks_of_rehearsal=self._mask_count)
         try:
             lent = self._resources.enter_context(recorder.borrowed(self._room.device))
             self._launch, self._output = lent.record(lambda: self._run(step))
@@ -82,9 +83,14 @@ class Recording:
         self._launch = self._output = None
         self._resources.close()
 
+    def _new_step(self, masks_of_rehearsal: int | None = None) -> DecodingStep:
+        final_norms = FinalNorms(self._model, self._room.has_the_token_in_every_layer)
+        return DecodingStep(final_norms, self._padding_stays_in_front, masks_of_rehearsal)
+
     def _run(self, step: DecodingStep) -> Any:
         with _without_autocasts_cache(), self._room.stepping(), step.watching():
             output = self._forward(**self._arguments.fixed)
+            step.final_norms.compute_those_that_are_kept()
         self._room.check_masks(step.masks)
         return output
 

@@ -137,6 +137,10 @@ class Room:
             raise NotReplayed("the step replaces what the cache holds, where a replay can only write into it")
         self._counters += 1
 
+    def has_the_token_in_every_layer(self) -> bool:
+        """During a step."""
+        return all(each.stand_in.updates for each in self._growing)
+
     @contextlib.contextmanager
     def undoing_on_failure(self) -> Iterator[None]:
         """Keys and values need no undoing, since a step writes them into spare places."""

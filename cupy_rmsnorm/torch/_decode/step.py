@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .._dispatch.garbage import no_collection
 from . import internals
+from .head import FinalNorms
 from .reasons import NotReplayed
 
 Namespace = dict[str, Any]  # a Python module's globals
@@ -59,8 +60,11 @@ running = _Running()
 class DecodingStep:
     """A capture runs the code that its rehearsal ran, so it is followed only until it has made as many masks."""
 
-    def __init__(self, padding_stays_in_front: bool, masks_of_rehearsal: int | None = None) -> None:
+    def __init__(
+        self, final_norms: FinalNorms, padding_stays_in_front: bool, masks_of_rehearsal: int | None = None
+    ) -> None:
         self.is_rehearsal, self._masks_of_rehearsal = masks_of_rehearsal is None, masks_of_rehearsal
+        self.final_norms = final_norms
         self.masks: list[Mask] = []
         self.shared: dict[Hashable, Any] = {}  # what the layers' attention works out once for all of them
         self._padding_stays_in_front = padding_stays_in_front

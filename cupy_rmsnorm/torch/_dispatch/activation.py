@@ -11,8 +11,11 @@ from torch import Tensor
 from ..._plan.layout import ALIGNMENT
 from ..._plan.sizes import ceil_div
 from ..._plan.source import Constant
+from ..._spec.curves import ActivationSettings
 from ..._spec.dtypes import accumulator, dtype_name
+from .autograd import dense
 from .elementwise import THREADS, WARPS, Description, aligned, aligned_rows, launch, shown_to_tracers
+from .internals import direct_apply, is_transformed, is_watched
 from .kernels import has_kernels
 
 # Each activation's curve, and whether the second half of fc1's output multiplies it.
@@ -24,13 +27,8 @@ ACTIVATIONS = {
 SCHEMA = "str curve, bool gated, float alpha, float limit, float offset, bool stepwise"  # an Activation's fields
 
 
-class Activation(NamedTuple):
-    curve: str
-    gated: bool
-    alpha: float = 1.702  # qgelu's steepness
-    limit: float = float("inf")
-    linear_offset: float = 0.0
-    stepwise: bool = False  # the curve is rounded before it is multiplied, as in eager code
+class Activation(ActivationSettings):
+    __slots__ = ()
 
     @classmethod
     def named(cls, name: str, parameters: Mapping[str, float] | None) -> "Activation":
@@ -94,6 +92,30 @@ class Activation(NamedTuple):
         if b is not None:
             output = output * (b.clamp(-self.limit, self.limit) + self.linear_offset)
         return output.to(dtype)
+
+
+def activated(activation: Activation, *inputs: Tensor) -> Tensor:
+    """With gradients. It saves its inputs, and not the curve's values."""
+    return (_ActivationFunction.apply if is_watched() else _apply_activation)(activation, *inputs)  # type: ignore[no-any-return]
+
+
+class _ActivationFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, activation: Activation, *inputs: Tensor) -> Any:
+        ctx.activation = activation
+        ctx.save_for_backward(*inputs)
+        return activation.forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, doutput: Tensor) -> Any:
+        inputs, doutput = ctx.saved_tensors, dense(doutput)
+        # The kernel has no derivative of its own, and cannot read a batch of gradients.
+        if torch.is_grad_enabled() or is_transformed(doutput):
+            return None, *ctx.activation.gradients_by_formula(inputs, doutput)
+        return None, *ctx.activation.gradients(inputs, doutput)
+
+
+_apply_activation = direct_apply(_ActivationFunction)
 
 
 class _AddressList(NamedTuple):

@@ -176,6 +176,11 @@ def is_plain(tensor: Any) -> bool:
     return has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it stands for a plain tensor in an export that does not use Dynamo."""
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
 def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 

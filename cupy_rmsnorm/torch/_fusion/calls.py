@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ..._spec.options import from_text
-from .._dispatch.activation import Activation
-from .._dispatch.autograd import dense
+from .._dispatch.activation import Activation, activated
+from .._dispatch.cached_heads import cache_heads as _cache_heads
 from .._dispatch.eager import norm_beside_residual
-from .._dispatch.internals import direct_apply, is_transformed, is_watched
+from .._dispatch.internals import direct_apply, is_watched
 from .._dispatch.norm import NormSettings
 from .._dispatch.operators import compute_or_show
+from .._dispatch.projection import project
 from .._dispatch.request import Request, present
 from .._dispatch.route import normalize
 
@@ -38,6 +39,18 @@ def joined_norms(
     return [joined, *[total for each in results for total in each[1:]]]
 
 
+def cache_heads(
+    settings: tuple[str, int, int],
+    queries: Mapping[str, Tensor],
+    keys: Mapping[str, Tensor],
+    values: Tensor,
+    cache: Mapping[str, Tensor],
+) -> Tensor:
+    """The queries' y. Both norms have these first arguments of `fused_norm`."""
+    options, axis, size = settings
+    return _cache_heads(NormSettings((size,), options, axis), queries, keys, values, cache)
+
+
 def summed(options: str, **terms: Tensor) -> Tensor:
     """x + shift, or x alone, in the dtype and the layout that the options give y."""
     return (_SumFunction.apply if is_watched() else _apply_sum)(options, *terms.values())  # type: ignore[no-any-return]
@@ -54,26 +67,9 @@ class _SumFunction(torch.autograd.Function):
 
 
 def activation(curve: str, *inputs: Tensor) -> Tensor:
-    """curve(a), or curve(a) · b, with eager code's roundings. It saves its inputs, and not the curve's values."""
-    apply = _ActivationFunction.apply if is_watched() else _apply_activation
-    return apply(Activation(curve, gated=len(inputs) == 2, stepwise=True), *inputs)  # type: ignore[no-any-return]
+    """curve(a), or curve(a) · b, with eager code's roundings."""
+    return activated(Activation(curve, gated=len(inputs) == 2, stepwise=True), *inputs)
 
 
-class _ActivationFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, activation: Activation, *inputs: Tensor) -> Any:
-        ctx.activation = activation
-        ctx.save_for_backward(*inputs)
-        return activation.forward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, doutput: Tensor) -> Any:
-        inputs, doutput = ctx.saved_tensors, dense(doutput)
-        # The kernel has no derivative of its own, and cannot read a batch of gradients.
-        if torch.is_grad_enabled() or is_transformed(doutput):
-            return None, *ctx.activation.gradients_by_formula(inputs, doutput)
-        return None, *ctx.activation.gradients(inputs, doutput)
-
-
-_apply_sum, _apply_activation = direct_apply(_SumFunction), direct_apply(_ActivationFunction)
-ALL = fused_norm, norm_beside_residual, joined_norms, summed, activation
+_apply_sum = direct_apply(_SumFunction)
+ALL = fused_norm, norm_beside_residual, joined_norms, summed, activation, project, cache_heads

@@ -8,7 +8,9 @@ from torch.fx import Graph, Node
 
 from .._recognise.agreement import isolated
 from . import checks
-from .log import Finding, Place
+from .attention import attend_in_place
+from .cache_writes import write_cache_with_heads
+from .log import Finding, Place, short_name
 from .memory import Memory, inputs_memory, joint_memory, memory_of, outputs_memory, share_memory
 from .operations import NodeKind, hides_shapes, kind_of, name_of
 from .probe import probe
@@ -23,10 +25,11 @@ _log = logging.getLogger("cupy_rmsnorm")
 _ALWAYS_SAVED = ("weight", "bias")
 
 
-def fuse(graph: Graph, runs_eagerly: bool) -> list[Finding]:
+def fuse(graph: Graph, runs_eagerly: bool, is_for_replay: bool = False) -> list[Finding]:
     """Rewrites the graph in place, and says what was fused and what was not.
 
-    `runs_eagerly` is False if Inductor is going to compile the graph.
+    `runs_eagerly` is False if Inductor is going to compile the graph. `is_for_replay` says that it is a block of
+    a decoding step, which will run in a CUDA graph.
     """
     if hider := next(filter(hides_shapes, graph.nodes), None):
         why = f"it calls {name_of(hider)}, which is a function transform or changes a tensor's shape in place"
@@ -36,7 +39,7 @@ def fuse(graph: Graph, runs_eagerly: bool) -> list[Finding]:
     open_sites(graph)
     driver = _Driver(graph)
     for rule in RULES:
-        if runs_eagerly or not rule.is_inductors:
+        if (runs_eagerly or not rule.is_inductors) and (is_for_replay or not rule.is_for_replay):
             driver.run(rule)
     findings = [*driver.findings, *driver.refusals(), *map(_conclusion, filter(_is_norm, sites_of(graph)))]
     if runs_eagerly:
@@ -44,6 +47,9 @@ def fuse(graph: Graph, runs_eagerly: bool) -> list[Finding]:
         copy_first_entries(graph)
         driver.protect_saved_inputs()
         _pin_layouts(graph)
+    if is_for_replay:
+        attend_in_place(graph)
+        findings += write_cache_with_heads(graph)
     graph.lint()
     _log.debug("the graph after fusing:\n%s", graph)
     return findings
@@ -189,12 +195,4 @@ def _name_of_reader(reader: Node, norm: Place) -> str:
     holds_the_norm = path in ("", norm.path) or norm.path.startswith(f"{path}.")
     if holds_the_norm:
         return name_of(reader) or "the caller"
-    return _short_name(path)
-
-
-def _short_name(path: str) -> str:
-    """The last part of a module's path. An index keeps its container's name: `attn.to_out.0` gives `to_out.0`."""
-    parent, _, name = path.rpartition(".")
-    if parent and name.isdigit():
-        return f"{_short_name(parent)}.{name}"
-    return name
+    return short_name(path)

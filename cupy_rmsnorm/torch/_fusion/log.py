@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 
@@ -17,6 +17,19 @@ class Place(NamedTuple):
 
     path: str
     class_name: str
+
+
+def short_name(path: str) -> str:
+    """The last part of a module's path. An index keeps its container's name: `attn.to_out.0` gives `to_out.0`."""
+    parent, _, name = path.rpartition(".")
+    if parent and name.isdigit():
+        return f"{short_name(parent)}.{name}"
+    return name
+
+
+def listed(names: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 class Finding(NamedTuple):

@@ -183,6 +183,8 @@ def written_by(node: Node) -> list[Node]:
     kind, name = operation(node)
     if kind is NodeKind.UNKNOWN or name in _STATISTICS_KEEPERS or internals.operator_writes(node.target):
         return node.all_input_nodes
+    if node.target is calls.cache_heads:
+        return node.all_input_nodes
     if "out" in node.kwargs:
         outputs: list[Node] = []
         torch.fx.map_arg(node.kwargs["out"], outputs.append)

@@ -17,6 +17,8 @@ from .values import Value, is_tensor, remember, value
 
 # By the item size of the narrowest tensor. Eager code rounds a 16-bit gradient at every step, and the kernels once.
 _GRADIENT_ERRORS = {2: 0.03, 4: 1e-4, 8: 1e-9}
+# cuBLAS may round partial sums to 16 bits, or its operands to TF32. A wrong guess is off by about 1.
+_ERROR_OF_PRODUCTS = 0.02
 # The least and the largest size of a row's elements. Their squares, and their gradients, stay in range.
 _SIZES, _SIZES_OF_FLOAT16 = (1e-9, 1e3), (1e-3, 30.0)
 
@@ -39,12 +41,15 @@ def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Out
     given = {node: _drawn(value(node), random) if is_tensor(node) else _size(node) for node in inputs_of([*old, *new])}
     if rewrite.rows:
         _resize_rows(given[rewrite.rows.node], rewrite.rows)  # type: ignore[arg-type]
+    for matrix in set(rewrite.matrices):  # so that the products have the size of their inputs
+        given[matrix].detach().mul_(value(matrix).shape[1] ** -0.5)  # type: ignore[attr-defined]
     wanted = _run(old, dict(zip(rewrite.outputs, rewrite.outputs, strict=True)), given, described=())
     found = _run(_with_sources(new, old), dict(zip(rewrite.outputs, results, strict=True)), given, described=new)
 
     relaid = []
     for output, ours, theirs in zip(rewrite.outputs, found.outputs, wanted.outputs, strict=True):
-        if theirs.dtype != value(output).dtype or not agree(ours, theirs.detach()):
+        agrees = _is_near if rewrite.matrices else agree
+        if theirs.dtype != value(output).dtype or not agrees(ours, theirs.detach()):
             raise RewriteRefused("the kernels give other values on a probe, or round them otherwise")
         if rewrite.keeps_layout and not _lie_alike(ours, theirs):
             if not theirs.is_contiguous():
@@ -77,6 +82,11 @@ def _gradients(run: _ProbeResults, leaves: Sequence[Tensor], incoming: Sequence[
 
 def _length(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float64))  # type: ignore[no-any-return]
+
+
+def _is_near(found: Tensor, wanted: Tensor) -> bool:
+    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    return is_alike and bool(_length(found - wanted) <= _ERROR_OF_PRODUCTS * _length(wanted))
 
 
 def _lie_alike(a: Tensor, b: Tensor) -> bool:

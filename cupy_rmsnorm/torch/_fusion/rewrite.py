@@ -37,6 +37,8 @@ class Rewrite(NamedTuple):
     understood: Sequence[Node] = ()  # old nodes that it replaces rightly whatever value their symbolic sizes take
     rows: Rows | None = None
     keeps_layout: bool = True  # or else the rule knows that no reader depends on it
+    # Those of linear layers. Two kernels sum their products in different orders, so a probe cannot ask for equal bits.
+    matrices: Sequence[Node] = ()
 
     def noted(self, note: str) -> "Rewrite":
         return self._replace(findings=[Finding(self.place, note, is_fused=True)])

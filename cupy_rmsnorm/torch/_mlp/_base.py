@@ -1,6 +1,6 @@
 """What LayerNormLinear and LayerNormMLP share: a call's checks, and its way to the function or to the operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from ..._spec.options import checked_options
 from ..._spec.overlap import check_storage
 from .._dispatch.activation import Activation
 from .._dispatch.exporting import is_exporting
-from .._dispatch.internals import is_plain
+from .._dispatch.internals import is_plain, is_transformed
 from .._dispatch.norm import specialised
 from . import _operator
 from ._context import Context, state
 from ._delayed import Amaxes, StepScales
 from ._delivery import Delivery
+from ._few_rows import few_rows_forward, has_few_rows
 from ._function import BlockCall, BlockFunction, joined, without_autocast
 from ._gemm import NO_OVERLAP, Group
 from ._kept import is_captured
@@ -28,6 +29,10 @@ from ._quantized_weight import QuantizedWeight
 from ._recipes import DelayedScaling, read_scaling
 
 _OVERLAPS = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad")
+
+
+def _needs_no_gradient(*tensors: Tensor) -> bool:
+    return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
 
 
 class Base(WithParameters):
@@ -100,11 +105,12 @@ class Base(WithParameters):
         tensors = joined(["inp", *[role for role, _, _ in parameters]], [inp, *[each for _, _, each in parameters]])
         bias = tensors.pop("fc2_bias" if self.activation else "fc1_bias", None) if self.return_bias else None
         reals = [f"'{name}': {specialised(value)}" for name, value in (self.activation_params or {}).items()]
+        is_inference = _needs_no_gradient(*tensors.values())
         settings = _operator.settings_text(
             " ".join(tensors), specialised(self.eps), float(self.zero_centered_gamma),
             self.normalization == "LayerNorm", dtype, self.activation, "{" + ", ".join(reals) + "}",
             state.context.scaling, self.return_layernorm_output, not self.return_bias,
-            self.activation is not None and not self.checkpoint,
+            self.activation is not None and not (self.checkpoint or is_inference), is_inference,
         )  # fmt: skip
         found = _operator.block([*tensors.values()], settings)
         return found[0], found[1] if self.return_layernorm_output else None, None if bias is None else bias.to(dtype)
@@ -124,7 +130,16 @@ class Base(WithParameters):
             block = block._replace(parallel=block.parallel._replace(quantizes_output=block.parallel.splits_sequence))
         roles, _, tensors = zip(*parameters, strict=True)
         with without_autocast(inp):
+            is_inference = _needs_no_gradient(inp, *tensors) and not is_transformed(inp)
+            if is_inference and has_few_rows(block, ("inp", *roles), (inp, *tensors)):
+                return self._with_few_rows(block, ("inp", *roles), (inp, *tensors))
             return BlockFunction.apply(block, ("inp", *roles), inp, *tensors)
+
+    @staticmethod
+    def _with_few_rows(block: BlockCall, names: Sequence[str], given: Sequence[Tensor]) -> Any:
+        output, normalised = few_rows_forward(block, names, given)
+        biases = [each for name, each in zip(names, given, strict=True) if name == block.last_bias]
+        return output, normalised, torch.cat(biases) if biases and not block.adds_bias else None
 
     def _checked_dtype(self, inp: Tensor, parameters: list[tuple[str, str, Tensor]]) -> torch.dtype:
         """The activations' dtype."""

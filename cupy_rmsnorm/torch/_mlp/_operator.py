@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._spec.options import Options, checked_options, from_text
 from .._dispatch.activation import Activation
 from .._dispatch.internals import constant_under_dynamo
+from ._few_rows import few_rows_forward, has_few_rows
 from ._function import BlockCall, backward, forward, without_autocast
 from ._precision import precision_for
 from ._recipes import Scaling, read_scaling
@@ -22,7 +23,7 @@ def settings_text(
     names: str, eps: float, offset: float, centered: bool, dtype: torch.dtype, activation: str | None, parameters: str,
     scaling: str | None, *flags: bool,
 ) -> str:  # fmt: skip
-    """`flags` are BlockCall's from `returns_normalised` to `keeps_hidden`."""
+    """`flags` are those of `_Settings`, from `returns_normalised` on."""
     norm = checked_options(eps=eps, weight_offset=offset, centered=centered, out_dtype=dtype).text
     settings = {"names": names, "norm": norm, "activation": activation, "activation_params": parameters}
     return repr(settings | {"scaling": scaling, "flags": flags})
@@ -36,6 +37,7 @@ class _Settings(NamedTuple):
     returns_normalised: bool
     adds_bias: bool
     keeps_hidden: bool
+    is_inference: bool = False  # no gradient was needed when it was traced
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,6 +74,8 @@ def block(tensors: Sequence[Tensor], settings: str) -> list[Tensor]:
     """The output, then the norm's if it is returned, then fc1's if it is kept."""
     call, named = _block(tensors, settings)
     with without_autocast(tensors[0]):
+        if _read(settings).is_inference and has_few_rows(call, [*named], tensors):
+            return [each.contiguous() for each in few_rows_forward(call, [*named], tensors) if each is not None]
         output, normalised, hidden = forward(call, named)
     results = [output] if normalised is None else [output, normalised]
     return [*results, hidden] if call.keeps_hidden else results

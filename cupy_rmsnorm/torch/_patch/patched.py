@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
@@ -13,11 +14,13 @@ from torch.overrides import has_torch_function_variadic
 from .. import _stored
 from .._capture import sizes
 from .._capture.marks import STATE, PatchedNorm, is_capturing
+from .._decode.step import running
 from .._dispatch import prepared
 from .._dispatch.exporting import is_exporting
 from .._dispatch.internals import constant_under_dynamo, guards_suffice, own_parameters, transforms_are_active
 from .._dispatch.kernels import has_kernels
 from .._dispatch.overwriting import OverwriteDetector
+from .._dispatch.route import normalize
 from .._recognise.arithmetic import PatchOptions
 from .._recognise.recognition import Recognition, recognise, unrecognised
 from .classes import FUSION, ModuleClass, ask_for_fusion, become, forward_like
@@ -109,6 +112,10 @@ def _call(module: Patched, original: ModuleClass, args: tuple[Any, ...], kwargs:
     state = getattr(module, STATE, None)
     if state is None:
         return original.forward(module, *args, **kwargs)
+    if not is_dynamo_compiling() and (step := running.step) and step.final_norms.has(module):
+        at_any_size = state._replace(settings=state.settings._replace(skips_small=False))
+        y = _on_kernels(module, original, at_any_size, args, kwargs, step.final_norms.normalize)
+        return original.forward(module, *args, **kwargs) if y is None else y
     if len(args) == 1 and not kwargs and guards_suffice() and type(x := args[0]) is Tensor and not x.is_nested:
         recognition, has_grad_mode = state.recognition, is_grad_enabled()
         if x.nbytes < state.least_bytes[has_grad_mode]:
@@ -142,7 +149,12 @@ def _guard_on(identity: str) -> None:
 
 
 def _on_kernels(
-    module: Patched, original: ModuleClass, state: _NormState, args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: Patched,
+    original: ModuleClass,
+    state: _NormState,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    normalize: Callable[..., Sequence[Tensor]] = normalize,
 ) -> Tensor | None:
     """The norm's result, or None if the module's own forward must take this call."""
     given = [*args, *kwargs.values()]
@@ -154,7 +166,7 @@ def _on_kernels(
     if (tensors := _tensors(module, original, state.recognition)) is None:
         if is_dynamo_compiling():
             return None
-        state = _recognised_again(module, original, state)
+        state = _recognised_again(module, original, vars(module)[STATE])
         tensors = _tensors(module, original, state.recognition)
     arithmetic, by_keyword = state.recognition.arithmetic, state.recognition.arguments[len(args) :]
     if arithmetic is None or tensors is None or len(args) > len(state.recognition.arguments):
@@ -176,7 +188,7 @@ def _on_kernels(
 
         y = state.overwrites.run(apply, x) if gate is None else state.overwrites.run(apply, x, gate)
     else:
-        y = arithmetic.apply(norm, x, gate, weight, bias)
+        y = arithmetic.apply(norm, x, gate, weight, bias, normalize)
     if guards_suffice() and arithmetic.is_usual and own_parameters(module).get(arithmetic.weight) is weight:
         has_grad_mode = is_grad_enabled()
         prepared.share((norm, has_grad_mode), (state.identity, has_grad_mode, torch.is_autocast_enabled()), (x, weight))

@@ -83,6 +83,7 @@ DEVICE u32 shuffle_xor(u32 value, int mask) { return emulate_exchange(value)[thr
 DEVICE double shuffle_xor(double value, int mask) {
   return double_from(emulate_exchange(bits_of(value))[thread_index() % 32 ^ mask]);
 }
+DEVICE u32 shuffle_from(u32 value, int lane) { return emulate_exchange(value)[lane]; }
 DEVICE u32 warp_votes(bool condition) {
   const u64* const votes = emulate_exchange(condition);
   u32 mask = 0;
@@ -92,6 +93,11 @@ DEVICE u32 warp_votes(bool condition) {
 DEVICE bool warp_any(bool condition) { return warp_votes(condition); }
 DEVICE void warp_barrier() { emulate_exchange(0); }
 DEVICE void block_barrier() { emulate_barrier(); }
+
+template <bool kBfloat16> DEVICE void multiply_on_tensor_cores(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  static_assert(ARCH >= 80 || !kBfloat16);
+  emulate_tensor_cores(sums, a, b, kBfloat16);
+}
 
 DEVICE void open_mailbox(u64* mailbox) { emulate_open_mailbox(mailbox); }
 DEVICE void cluster_arrive() { emulate_cluster_arrive(); }

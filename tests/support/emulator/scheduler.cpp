@@ -8,6 +8,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -38,6 +39,7 @@ struct Barrier {
 struct Warp {
   Barrier barrier;
   unsigned long long values[2][32];
+  float factors[2][24][16];  // of a product on tensor cores: the 16 rows of a, then the 8 of b
   int turn = 0;
 };
 
@@ -136,6 +138,14 @@ void settle(Mailbox& mailbox) {
   wake(mailbox.waiters);
 }
 
+float value_of(unsigned short bits, bool is_bfloat16) {
+  const int fraction_bits = is_bfloat16 ? 7 : 10, bias = is_bfloat16 ? 127 : 15;
+  const int exponent = (bits & 0x7fff) >> fraction_bits, fraction = bits % (1 << fraction_bits);
+  float size = ldexpf(fraction + (exponent ? 1 << fraction_bits : 0), (exponent ? exponent : 1) - bias - fraction_bits);
+  if (exponent == 2 * bias + 1) size = fraction ? NAN : INFINITY;
+  return bits & 0x8000 ? -size : size;
+}
+
 }  // namespace
 
 extern "C" {
@@ -159,6 +169,23 @@ const unsigned long long* emulate_exchange(unsigned long long value) {
     wake(warp.barrier.waiters);
   }
   return values;
+}
+
+void emulate_tensor_cores(float* sums, const unsigned* a, const unsigned* b, bool is_bfloat16) {
+  Warp& warp = blocks[current->rank].warps[current->thread / 32];
+  auto& factors = warp.factors[warp.turn];
+  const int row = current->thread % 32 / 4, pair = current->thread % 4;
+  const auto put = [&](int in_row, int half, unsigned word) {
+    for (int i = 0; i < 2; i++) factors[in_row][8 * half + 2 * pair + i] = value_of(word >> 16 * i, is_bfloat16);
+  };
+  for (int half = 0; half < 2; half++) {
+    put(row, half, a[2 * half]);
+    put(row + 8, half, a[2 * half + 1]);
+    put(row + 16, half, b[half]);
+  }
+  emulate_exchange(0);
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 16; k++) sums[i] += factors[row + i / 2 * 8][k] * factors[16 + 2 * pair + i % 2][k];
 }
 
 void* emulate_shared(const void* key, unsigned long bytes) {

@@ -9,6 +9,8 @@ extern Place emulated;
 void emulate_barrier();
 // Returns all 32 lanes' values, once they have all come.
 const unsigned long long* emulate_exchange(unsigned long long value);
+// See multiply_on_tensor_cores in kernels_cu/device/intrinsics.cuh.
+void emulate_tensor_cores(float* sums, const unsigned* a, const unsigned* b, bool is_bfloat16);
 // The block's object for this key.
 void* emulate_shared(const void* key, unsigned long bytes);
 void emulate_cluster_arrive();

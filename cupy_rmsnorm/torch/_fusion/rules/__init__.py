@@ -19,6 +19,7 @@ from .functions import copy_transposed_inputs, norm_function
 from .groups import group_norms_silu, layout_for_convolution
 from .joins import joined_norms, packed_heads
 from .narrowing import narrowed_result, spell_out_autocast
+from .projections import linear_layers
 from .residual import last_add, residual_add, residual_gradient
 from .rotation import rotation_after_norms, rotation_alone, rotation_before_norm
 from .transposed import add_to_transposed_stream, transposing_copy
@@ -31,6 +32,8 @@ class Rule(NamedTuple):
     is_inductors: bool = False
     # It first adds nodes for what torch does anyway inside another operation, so that the rule can see that.
     prepare: Callable[[Graph], None] | None = None
+    # It changes the order of a product's sum, and only for a few rows. So it runs only on a decoding step.
+    is_for_replay: bool = False
 
 
 def tensors_of(graph: Graph) -> Iterator[Node]:
@@ -45,6 +48,8 @@ RULES = (
     Rule(norm_function, tensors_of, is_inductors=True, prepare=copy_transposed_inputs),
     Rule(norm_written_out, tensors_of, is_inductors=True),
     Rule(weight_after, sites_of, is_inductors=True),
+    # It goes before the rules that would give the adds and the activations to the norms' kernels.
+    Rule(linear_layers, tensors_of, is_for_replay=True),
     # The layouts around the norms.
     Rule(add_to_transposed_stream, tensors_of, is_inductors=True),
     Rule(transposing_copy, tensors_of, is_inductors=True),

@@ -28,7 +28,7 @@ _GATE = "a gate before it"
 
 def gated_activation(product: Node) -> Iterator[Rewrite]:
     """silu(a) * b   ->   activation("silu", a, b)"""
-    for curve, curved, b in _gates(product):
+    for curve, curved, b in gates(product):
         a = source_of(curved)
         is_alike = len({(value(each).shape, value(each).dtype) for each in (product, a, b)}) == 1
         if is_alike and _has_fixed_width(product):
@@ -43,7 +43,7 @@ def squared_relu(square: Node) -> Iterator[Rewrite]:
     Autocast squares in float32, and then the cast that follows goes too.
     """
     relu = squared_by(square)
-    if not (relu and sole_user(relu) and _curve_of(relu) == "relu" and _has_fixed_width(square)):
+    if not (relu and sole_user(relu) and curve_of(relu) == "relu" and _has_fixed_width(square)):
         return
     a, casts = source_of(relu), trail(square, is_cast)
     if value(casts[-1]).dtype == value(a).dtype:
@@ -58,7 +58,7 @@ def gate_before_norm(site: Site) -> Iterator[Rewrite]:
         return
     unshaped, reshapes = before_reshapes(site.x)
     casts = trail_to(unshaped, is_cast)
-    for curve, curved, other in _gates(casts[0]) if sole_user(unshaped) else ():
+    for curve, curved, other in gates(casts[0]) if sole_user(unshaped) else ():
         (gate, gates_widening), (x, widening) = unwidened(source_of(curved)), unwidened(other)
         if curve in ("silu", "sigmoid") and has_shape_of(x, unshaped) and has_shape_of(gate, unshaped):
             old = [*gates_widening, *widening, curved, *casts, *reshapes, *site.nodes]
@@ -67,14 +67,14 @@ def gate_before_norm(site: Site) -> Iterator[Rewrite]:
             yield Rewrite(_GATE, site.call.place, old, [site.y], build)
 
 
-def _gates(product: Node) -> Iterator[tuple[str, Node, Node]]:
+def gates(product: Node) -> Iterator[tuple[str, Node, Node]]:
     """Each way to read it as curve(a) * b: the curve's name, its node, and b."""
     for curved, b in operand_pairs(product, "mul"):
-        if is_tensor(curved) and is_tensor(b) and curved is not b and sole_user(curved) and (name := _curve_of(curved)):
+        if is_tensor(curved) and is_tensor(b) and curved is not b and sole_user(curved) and (name := curve_of(curved)):
             yield name, curved, b
 
 
-def _curve_of(node: Node) -> str | None:
+def curve_of(node: Node) -> str | None:
     """The kernels' name for it, if they have it."""
     name = name_of(node)
     if name not in ("silu", "sigmoid", "relu", "gelu") or written_by(node) or not is_tensor(source_of(node)):
