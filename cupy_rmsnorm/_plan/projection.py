@@ -8,8 +8,7 @@ from .._spec.curves import ActivationSettings
 from .._spec.dtypes import ITEMSIZE
 from .._spec.projection import MOST_MATRICES, MOST_ROWS, NORMS_OPERANDS, ProjectionProblem
 from .._spec.strides import Spec
-from .layout import ALIGNMENT, Layout, Placement, merged_axes
-from .sizes import ceil_div
+from .layout import Layout, Placement, merged_axes
 from .source import Constant
 from .tile import GpuLimits
 from .tiling.projection import ProjectionTile, ProjectionWork, projection_tile
@@ -26,10 +25,8 @@ def slot_names(problem: ProjectionProblem) -> list[str]:
     return [*NORMS_OPERANDS, "addend", *matrices, *biases, *results]
 
 
-def plan_projection(
-    problem: ProjectionProblem, gpu: GpuLimits, misaligned: Collection[str] = (), tile: ProjectionTile | None = None
-) -> Launch | None:
-    """None if separate calls are the only way, or the faster one. `tile` overrules the planner's choice."""
+def plan_projection(problem: ProjectionProblem, gpu: GpuLimits, misaligned: Collection[str] = ()) -> Launch | None:
+    """None if separate calls are the only way, or the faster one."""
     specs = {**problem.operands, **{str(number): spec for number, spec in enumerate(problem.results)}}
     placements = _placements(specs)
     if placements is None or not _is_served(problem, placements):
@@ -46,15 +43,15 @@ def plan_projection(
         norm_elements=elements_per_vector(problem.norm) if problem.settings.norm else 0,
         gpu=gpu,
     )
-    tile = tile or projection_tile(work)
+    tile = projection_tile(work)
     if tile is None:
         return None
 
     layout = Layout((rows,), (width,), groups=1, rows=rows, cols=width, placements=placements)
     slots = _slots(problem, layout, work, misaligned)
     tiles = {"PanelTile": tile.panel_tile(work), "RowTile": tile.row_tile(work)}
-    blocks = sum(ceil_div(count, tile.outputs) for count in work.outputs)
-    step = Step("projection", blocks, tiles, slots, layout, walkers=1, spans=1, early_blocks=tile.early_blocks)
+    blocks, early_blocks = tile.blocks(work), tile.early_blocks(work)
+    step = Step("projection", blocks, tiles, slots, layout, walkers=1, spans=1, early_blocks=early_blocks)
     absent = [] if "addend" in slots else ["addend"]
     return launch_of(step, problem.norm, gpu, len(slot_names(problem)), "u32", _constants(problem, work, tile), absent)
 
@@ -85,19 +82,18 @@ def _slots(
 ) -> dict[str, Slot]:
     """By the kernel's names. It knows only the first matrix, bias and output by name, and counts on from those."""
     numbers, placements = {name: number for number, name in enumerate(slot_names(problem))}, layout.placements
-    panel_elements = ALIGNMENT // ITEMSIZE[problem.dtype]
 
     def access(name: str, elements: int) -> str:
         return layout.access(placements[name], elements, is_aligned=name not in misaligned)
 
     slots = {name: Slot(numbers[name], placement) for name, placement in placements.items()}
     for name in slots.keys() & NORMS_OPERANDS:
-        slots[name] = slots[name]._replace(access=access(name, work.norm_elements or panel_elements))
+        slots[name] = slots[name]._replace(access=access(name, work.norm_elements or work.elements))
     if problem.settings.returns_normalised:
         last = str(len(problem.results) - 1)
         slots["y"] = slots[last]._replace(access=access(last, work.norm_elements))
     first = problem.linears[0]
-    are_aligned = all(access(each.matrix, panel_elements) == "aligned" for each in problem.linears)
+    are_aligned = all(access(each.matrix, work.elements) == "aligned" for each in problem.linears)
     slots["matrix"] = slots[first.matrix]._replace(access="aligned" if are_aligned else "shifted")
     slots["matrix_bias"] = slots.get(first.bias) or Slot(numbers[first.bias], placements["0"])
     slots["output"] = slots["0"]
@@ -122,7 +118,4 @@ def _constants(problem: ProjectionProblem, work: ProjectionWork, tile: Projectio
         "kLimitBits": f"{struct.unpack('=I', struct.pack('=f', activation.limit))[0]}u",  # C++ has no literal infinity
         "kLinearOffset": float(activation.linear_offset),
         "kPanels": tile.panels,
-        "kEarlySpans": min(tile.early_spans, ceil_div(work.width, tile.panel_tile(work).span)),
-        "kEarlyLoad": tile.early_load,
-        "kLateTrigger": tile.late_trigger,
     }

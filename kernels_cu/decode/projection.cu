@@ -21,7 +21,7 @@ constexpr int kSpans = (kWidth + PanelTile::kSpan - 1) / PanelTile::kSpan;
 constexpr int kOutputsOfBlock = PanelTile::kTeams * kPanels * kPanelRows;
 static_assert(PanelTile::kLanes == kPanelLanes && Bits::kBytes == 16);
 
-// Mirrored by _shared_bytes in cupy_rmsnorm/_plan/projection.py.
+// Mirrored by shared_bytes in cupy_rmsnorm/_plan/tiling/projection.py.
 union alignas(16) Shared {
   // A pitch of an odd number of half lines puts the two rows that a quarter of a warp reads into different banks.
   u32 y[kNormalises ? kMostRows : 1][kNormalises ? (kWidth * sizeof(Format) + 127) / 128 * 32 + 16 : 1];
@@ -62,8 +62,8 @@ DEVICE PanelTile tile_at(const Args& args, int span) {
 struct Panels {
   Fragment<Matrix, PanelTile> fragments[kSides][kPanels];
 
-  DEVICE static void prefetch(const Args& args, const BlockOutputs& outputs, int span) {
-    each(args, outputs, span, [&](int, int, const PanelTile& tile, char* start, bool live) {
+  DEVICE static void prefetch_first_span(const Args& args, const BlockOutputs& outputs) {
+    each(args, outputs, 0, [&](int, int, const PanelTile& tile, char* start, bool live) {
       Fragment<Matrix, PanelTile>::prefetch_adjacent(tile, start, live);
     });
   }
@@ -95,6 +95,7 @@ template <class T, class Meanwhile> DEVICE void normalise(const Args& args, Mean
   Parameters<T> parameters;
   parameters.load(args, tile, row);
   meanwhile();
+  warp_barrier();  // or the compiler would put those loads behind the first sum, and so wait for memory twice
   input.combine(args, row);
   const Statistics statistics = statistics_of(args, input, reduce);
   UNROLL for (int k = 0; k < T::kVectors; k++) {
@@ -170,22 +171,21 @@ class Result {
 KERNEL(projection, PanelTile::kThreads, kBlocksPerSm) {
   const BlockOutputs outputs;
   Panels panels;
-  if (!kLateTrigger) let_next_kernel_start();
-  if (kEarlyLoad) panels.load(args, outputs, 0);
+  let_next_kernel_start();
+  // Loading the matrix here would save up to a microsecond more, but the kernel before this one may be writing it.
   if (int(block_index()) < kEarlyBlocks) {
     if constexpr (kNormalises) {
       Fragment<Weight, RowTile>::prefetch(args, RowTile(args), of_parameters(args, Row(args, 0)));
       Fragment<Bias, RowTile>::prefetch(args, RowTile(args), of_parameters(args, Row(args, 0)));
     }
-    NO_UNROLL for (int span = kEarlyLoad; span < kEarlySpans; span++) Panels::prefetch(args, outputs, span);
+    Panels::prefetch_first_span(args, outputs);
   }
   wait_for_previous_kernel();
-  if (kLateTrigger) let_next_kernel_start();
 
   constexpr int kResults = (kMostRows * kOutputsOfBlock + PanelTile::kThreads - 1) / PanelTile::kThreads;
   Result results[kResults];
   const auto start_loads = [&] {
-    if (!kEarlyLoad) panels.load(args, outputs, 0);
+    panels.load(args, outputs, 0);
     UNROLL for (int i = 0; i < kResults; i++) results[i].load(args, outputs, i * PanelTile::kThreads + thread_index());
   };
   if constexpr (kNormalises) normalise<RowTile>(args, start_loads);
@@ -195,7 +195,6 @@ KERNEL(projection, PanelTile::kThreads, kBlocksPerSm) {
   NO_UNROLL for (int span = 0; span < kSpans; span++) {
     Bits rows[PanelTile::kVectors][kRowSets];
     load_rows(rows, args, tile_at(args, span));
-    if (kLooksAhead && span + 1 < kSpans) Panels::prefetch(args, outputs, span + 1);
     UNROLL for (int k = 0; k < PanelTile::kVectors; k++)
       UNROLL for (int side = 0; side < kSides; side++)
         UNROLL for (int panel = 0; panel < kPanels; panel++)

@@ -1,4 +1,4 @@
-"""The tile of a projection."""
+"""The tile of a projection. The figures are microseconds in bfloat16 on an H200, and widths are inputs -> outputs."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,12 @@ from ..sizes import ceil_div
 from ..tile import GpuLimits, Tile
 from .workload import ceil_power_of_two
 
-_PANEL_ROWS, _PANEL_LANES = 8, 4
+_PANEL_ROWS, _PANEL_LANES = 8, 4  # as in kernels_cu/decode/products.cuh
+# That leaves each thread 128 registers. A second wave of blocks costs much: 4096 -> 4096 takes 10.6 with one, and 12.5
+# with twice the warps for each panel.
+_WARPS_PER_SM = 16
+_MOST_SHARED_BYTES = 44 << 10  # of the 48 KB that a kernel may declare. The norm's sums take the rest
+_MOST_HELD = 32  # of the norm's elements, by a thread
 
 
 class ProjectionWork(NamedTuple):
@@ -24,36 +29,46 @@ class ProjectionWork(NamedTuple):
     def most_rows(self) -> int:
         return ceil_power_of_two(self.rows)
 
+    @property
+    def elements(self) -> int:
+        """In a vector of a matrix."""
+        return ALIGNMENT // ITEMSIZE[self.dtype]
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.dtype == "float16" or (self.dtype == "bfloat16" and self.gpu.arch >= 80)
+
 
 class ProjectionTile(NamedTuple):
-    vectors: int
+    """A block has `teams` teams of `warps` warps, and each team has `panels` panels of each matrix that it reads."""
+
+    vectors: int  # that a thread loads of a panel at once
     warps: int
     teams: int
     panels: int
-    blocks_per_sm: int = 1
-    early_blocks: int = 1 << 20
-    early_spans: int = 1
-    is_last_use: bool = True
-    looks_ahead: bool = False
-    early_load: bool = False
-    late_trigger: bool = False
 
     @property
     def outputs(self) -> int:
         return self.teams * self.panels * _PANEL_ROWS
 
+    @property
+    def blocks_per_sm(self) -> int:
+        return _WARPS_PER_SM // (self.warps * self.teams)
+
+    def blocks(self, work: ProjectionWork) -> int:
+        return sum(ceil_div(count, self.outputs) for count in work.outputs)
+
+    def early_blocks(self, work: ProjectionWork) -> int:
+        """The first wave prefetches its first span while the kernel before it ends.
+
+        1024 -> 151936 takes 69 so, and 75 if every block prefetches. Prefetching further spans costs up to 60%.
+        """
+        return work.gpu.sm_count * self.blocks_per_sm if work.gpu.dependent_launch else 0
+
     def panel_tile(self, work: ProjectionWork) -> Tile:
-        elements = ALIGNMENT // ITEMSIZE[work.dtype]
-        return Tile(
-            elements,
-            self.vectors,
-            _PANEL_LANES,
-            self.warps,
-            self.teams,
-            blocks_per_sm=self.blocks_per_sm,
-            is_last_use=self.is_last_use,
-            looks_ahead=self.looks_ahead,
-        )
+        """L2 may drop a matrix at once, which saves up to 8%."""
+        shape = work.elements, self.vectors, _PANEL_LANES, self.warps, self.teams
+        return Tile(*shape, blocks_per_sm=self.blocks_per_sm, is_last_use=True)
 
     def row_tile(self, work: ProjectionWork) -> Tile:
         """The norm's. It holds all the rows at once, each spread over every warp."""
@@ -62,11 +77,55 @@ class ProjectionTile(NamedTuple):
         return Tile(elements, vectors, lanes, warps)
 
     def shared_bytes(self, work: ProjectionWork) -> int:
+        """The size of `Shared` in kernels_cu/decode/projection.cu."""
         y = ceil_div(work.width * ITEMSIZE[work.dtype], 128) * 128 + 64 if work.norm_elements else 0
         sums = self.warps * (1 + work.is_gated) * self.outputs * 4
         return work.most_rows * max(y, sums)
 
 
 def projection_tile(work: ProjectionWork) -> ProjectionTile | None:
-    tile = ProjectionTile(4, 4, 1, 1)
-    return tile if tile.shared_bytes(work) < 44 << 10 else None
+    """The smallest block that fits. None if the norm is better off in a launch of its own."""
+    return next((tile for tile in _candidates(work) if _fits(tile, work)), None)
+
+
+def _candidates(work: ProjectionWork) -> list[ProjectionTile]:
+    """Blocks of 8 and of 16 warps."""
+    # Two panels share each load of the rows, as a gate's two matrices do already. 14336 -> 4096 with 16 rows takes 30
+    # so, and 39 with one.
+    has_many_rows = work.most_rows > (8 if work.has_tensor_cores else 2)
+    panels = 2 if has_many_rows and not work.is_gated else 1
+    warps = _warps_of_a_team(work, teams=ceil_div(sum(work.outputs), panels * _PANEL_ROWS))
+    vectors = _vectors(work, warps, panels)
+    return [ProjectionTile(vectors, warps, total // warps, panels) for total in (8, 16) if total >= warps]
+
+
+def _warps_of_a_team(work: ProjectionWork, teams: int) -> int:
+    """As many as make one wave, if each then has two vectors for a lane. Few outputs need many, to keep memory busy."""
+    most = min(work.gpu.sm_count * _WARPS_PER_SM // teams, work.width // (2 * _PANEL_LANES * work.elements))
+    return next((warps for warps in (16, 8, 4) if warps <= most), 2)
+
+
+def _vectors(work: ProjectionWork, warps: int, panels: int) -> int:
+    """The fewest that cover the width in the fewest spans, since each span waits for memory once."""
+    needed = ceil_div(work.width, warps * _PANEL_LANES * work.elements)
+    if not work.has_tensor_cores and work.most_rows > 4:  # each row has its own sums, in registers
+        most = 2
+    else:
+        most = 6 if needed <= 6 and panels == 1 and not work.is_gated else 4
+    return ceil_div(needed, ceil_div(needed, most))
+
+
+def _fits(tile: ProjectionTile, work: ProjectionWork) -> bool:
+    if tile.shared_bytes(work) > _MOST_SHARED_BYTES:
+        return False
+    return not work.norm_elements or (tile.row_tile(work).held <= _MOST_HELD and _norm_is_cheap(tile, work))
+
+
+def _norm_is_cheap(tile: ProjectionTile, work: ProjectionWork) -> bool:
+    """Every block repeats the norm, so the more blocks there are, the less of it they can afford.
+
+    With 4 rows, 4096 -> 6144 takes 18.9, where one row takes 14.4. With 8 rows, 1024 -> 151936 takes 92, and with 4, 81.
+    """
+    blocks_per_sm = ceil_div(tile.blocks(work), work.gpu.sm_count)
+    most_elements = 16384 if blocks_per_sm == 1 else 8192 if blocks_per_sm <= 4 else 4096
+    return work.most_rows * work.width <= most_elements

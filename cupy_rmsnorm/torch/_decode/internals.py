@@ -105,6 +105,15 @@ def flash_attention(
     )[0]  # fmt: skip
 
 
+def version_of_dict(watched: dict[Any, Any]) -> int:
+    """The number of the last write into it. From this call on, its writes are counted."""
+    return torch._C._dynamo.guards.dict_version(watched)  # type: ignore[no-any-return]
+
+
+# Inside it a view is made in two thirds of the time, since autograd is not told whose view it is.
+untracked_views = torch._C._AutoDispatchBelowADInplaceOrView
+
+
 def tensor_without_memory(subclass: type[_T], like: Tensor, dtype: torch.dtype) -> _T:
     """Every operation on it goes to the subclass's `__torch_dispatch__`."""
     return Tensor._make_wrapper_subclass(subclass, like.shape, dtype=dtype, device=like.device)  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ call can go on eagerly at any step.
 import contextlib
 import copy
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from . import internals
 from .reasons import NotReplayed
 from .step import Mask
 
@@ -173,13 +175,14 @@ class Room:
         """Makes the caller's cache show the token that the step has added."""
         self._steps += 1
         self.steps_left -= 1
-        for own, stand_in, (window, filled, _) in self._growing:
-            end = filled + self._steps
-            shown = end if window is None else min(end, window - 1)
-            own.keys = stand_in.keys.narrow(2, end - shown, shown)
-            own.values = stand_in.values.narrow(2, end - shown, shown)
-            if window is not None:
-                own.cumulative_length += 1
+        with internals.untracked_views():
+            for own, stand_in, (window, filled, _) in self._growing:
+                end = filled + self._steps
+                shown = end if window is None else min(end, window - 1)
+                own.keys = stand_in.keys.narrow(2, end - shown, shown)
+                own.values = stand_in.values.narrow(2, end - shown, shown)
+                if window is not None:
+                    own.cumulative_length += 1
         self._own_entries.remember()
 
     def follows_cache(self) -> bool:
@@ -204,13 +207,14 @@ class _Entries:
         for part in dict.fromkeys([cache, *_parts_of(cache)]):
             layers = vars(part).get("layers", [])
             self._containers += [layers, *(each for holder in (part, *layers) for each in _dicts_of(holder))]
+        self._live_values = [each.values() if type(each) is dict else each for each in self._containers]
         self.remember()
 
     def remember(self) -> None:
         self._values = self._read()
 
     def _read(self) -> list[Any]:
-        return [each for holder in self._containers for each in (holder.values() if type(holder) is dict else holder)]
+        return list(itertools.chain.from_iterable(self._live_values))
 
     def are_unchanged(self) -> bool:
         values = self._read()

@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from .._dispatch.internals import PLAIN_TYPES, guard_for
 from . import internals
+from .contents import Contents
 from .reasons import NotReplayed
 from .step import Namespace
 
@@ -34,8 +35,7 @@ class Snapshot:
         attention_functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
         holders, tensors = _reachable([model, arguments, *host_tensors, *_dicts_of(attention_functions)])
         self._ids = set(map(id, itertools.chain(holders, tensors)))
-        self._holders = [*holders, *namespaces, vars(torch), vars(torch.nn.functional)]
-        self._contents = self._read_contents()
+        self._contents = Contents([*holders, *namespaces, vars(torch), vars(torch.nn.functional)])
 
         device = model.device
         for tensor in tensors:
@@ -53,10 +53,6 @@ class Snapshot:
         self._facts = self._read_facts()
         self._addresses = list(map(Tensor.data_ptr, self._on_device))
 
-    def _read_contents(self) -> list[object]:
-        """Every value in every holder. The collector's own walk lists them ten times as fast as Python could."""
-        return gc.get_referents(*self._holders)
-
     def _read_facts(self) -> tuple[object, ...]:
         return (
             list(map(Tensor.tolist, self._elsewhere)),
@@ -71,10 +67,7 @@ class Snapshot:
 
     def holds(self) -> bool:
         """Of all the rest."""
-        try:
-            if self._read_contents() != self._contents:
-                return False
-        except (RuntimeError, ValueError):  # a tensor or an array was replaced, and `==` on those gives no bool
+        if not self._contents.are_unchanged():
             return False
         return self._have_their_layouts(*self._on_device) and self._read_facts() == self._facts
 
