@@ -54,7 +54,7 @@ def jax_signatures():
 def test_the_public_names_and_signatures_are_pinned():
     """A release may add lines to the file, and arguments with defaults to a line. Nothing else may change."""
     importlib.import_module("cupy_rmsnorm.torch.te")  # it registers the last operator
-    operators = ("norm", "norm_backward", "run", "block")
+    operators = ("norm", "norm_backward", "run", "block", "norm_linear")
     schemas = [str(getattr(torch.ops.cupy_rmsnorm, name).default._schema) for name in operators]
     found = [*public_signatures(), *public_signatures(ours), *jax_signatures(), *schemas]
     assert found == (DATA / "public_api.txt").read_text("utf-8").splitlines()
@@ -66,12 +66,12 @@ FOLDERS = {
     "_spec": "_help",
     "_plan": "_spec",
     "_runtime": "_spec _plan",
-    "_arrays": "_help _spec _runtime",
+    "_arrays": "_help _spec _plan _runtime",
     "_api": "_help _spec _arrays",
     "jax": "_help _spec _plan _runtime _api",
     "torch._dispatch": "_spec _plan _runtime",
     "torch._recognise": "_spec torch._dispatch",
-    "torch._decode": "_runtime torch._dispatch",
+    "torch._decode": "_spec _runtime torch._dispatch",
     "torch._fusion": "_spec torch._dispatch torch._recognise torch._decode",
     "torch._capture": "torch._dispatch torch._recognise torch._decode torch._fusion",
     "torch._stored": "torch._dispatch torch._fusion",

@@ -72,6 +72,13 @@ def device_microseconds(calls: Sequence[Callable[[], object]]) -> float:
     return best
 
 
+def streaming_microseconds(moved_bytes: int) -> float:
+    """The time to move that many at the rate of `x * 2` on tensors that L2 cannot hold."""
+    tensors = [torch.randn(ROTATED_BYTES // 2, dtype=torch.bfloat16, device="cuda") for _ in range(2)]
+    doubling = min(device_microseconds([functools.partial(torch.mul, x, 2) for x in tensors]) for _ in range(3))
+    return doubling * moved_bytes / (2 * ROTATED_BYTES)
+
+
 def free_cached_memory() -> None:
     torch.cuda.empty_cache()
     time.sleep(0.2)  # the GPU is a tenth slower for a moment afterwards

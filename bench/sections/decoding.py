@@ -16,7 +16,7 @@ import cupy_rmsnorm
 import cupy_rmsnorm.torch as ours
 
 from ..harness.section import Bar, Rows, Section, Table
-from ..harness.timing import besides_compiling, elapsed_turns, median_ratio, wait_for_turn
+from ..harness.timing import besides_compiling, elapsed_turns, median_ratio, streaming_microseconds, wait_for_turn
 from ..harness.variants import FUSED, STOCK
 from ..models.hub import built, generate, token_ids
 
@@ -25,6 +25,7 @@ REPLAYED, STOCKS_BEST, WHOLE = (
     "stock, cuDNN's attention off",
     "the same, with the prompt and the recording",
 )
+WEIGHTS = "streaming its weights"
 TOKENS, _STOCKS_TOKENS, _STATIC_TOKENS, _TURNS = 256, 12, 48, 3
 STATIC = "Qwen3-0.6B, static cache, compiled"
 _SHORT_CALLS = (1, 2, 3, 4, 8)
@@ -43,12 +44,12 @@ class Request(NamedTuple):
 
 
 _REQUESTS = {
-    "Qwen3-0.6B": Request("Qwen3-0.6B", most_ms=3.3),
-    "Qwen3-0.6B, a prompt of 4096": Request("Qwen3-0.6B", length=4096, most_ms=3.6),
-    "Qwen3-0.6B, 16 padded prompts, sampling": Request("Qwen3-0.6B", batch=16, samples=True, most_ms=4.5),
-    "Gemma3-1B, past its window": Request("Gemma3-1B", length=600, least_speed=8),
-    "Llama-3.2-1B": Request("Llama-3.2-1B", least_speed=6),
-    "Qwen3-8B": Request("Qwen3-8B", least_speed=4.5),
+    "Qwen3-0.6B": Request("Qwen3-0.6B", most_ms=1.6),
+    "Qwen3-0.6B, a prompt of 4096": Request("Qwen3-0.6B", length=4096, most_ms=1.9),
+    "Qwen3-0.6B, 16 padded prompts, sampling": Request("Qwen3-0.6B", batch=16, samples=True, most_ms=3.5),
+    "Gemma3-1B, past its window": Request("Gemma3-1B", length=600, most_ms=2.4, least_speed=8),
+    "Llama-3.2-1B": Request("Llama-3.2-1B", most_ms=1.6, least_speed=6),
+    "Qwen3-8B": Request("Qwen3-8B", most_ms=6.5, least_speed=4.5),
     "a small Qwen3-MoE": Request("Qwen3-MoE", least_speed=1),
     "Qwen3-0.6B with an unmerged LoRA": Request("Qwen3-0.6B", has_lora=True, least_speed=1),
 }
@@ -145,7 +146,19 @@ def _race(request: Request) -> dict[str, Any]:
         caller.skip(_STOCKS_TOKENS)
     assert report.share_replayed > 0.98, str(report)
     milliseconds = {name: statistics.median(each) for name, each in times.items()}
+    milliseconds[WEIGHTS] = streaming_microseconds(_bytes_of_a_token(stock)) / 1000
     return {"ms": milliseconds, "speed": median_ratio(times, STOCKS_BEST, REPLAYED)}
+
+
+def _bytes_of_a_token(model: Any) -> int:
+    """Of the weights that it reads: no table of embeddings unless the head shares it, and only the chosen experts."""
+    table, config = model.get_input_embeddings().weight, model.config
+    total = 0 if table is model.get_output_embeddings().weight else -table.nbytes
+    for name, weight in model.named_parameters():
+        total += (
+            weight.nbytes * config.num_experts_per_tok // config.num_experts if ".experts." in name else weight.nbytes
+        )
+    return int(total)
 
 
 def _costs(name: str) -> dict[str, Any]:
@@ -227,12 +240,12 @@ def _bars(rows: Rows) -> Iterator[Bar]:
 
 
 def _table(rows: Rows) -> Table:
-    names = (STOCK, STOCKS_BEST, REPLAYED, WHOLE)
+    names = (STOCK, STOCKS_BEST, REPLAYED, WEIGHTS, WHOLE)
     yield ["ms a token", *names, "speed over stock's best"]
     for row in rows:
         if row["name"] == STATIC:
             for name, label in ((STOCK, STATIC), (FUSED, f"the same with {FUSED}")):
-                yield [f"{label}, after {row['first'][name]:.0f} s", f"{row['ms'][name]:.2f}", "", "", "", ""]
+                yield [f"{label}, after {row['first'][name]:.0f} s", f"{row['ms'][name]:.2f}", *[""] * len(names)]
         else:
             yield [row["name"], *(f"{row['ms'][name]:.2f}" for name in names), f"{row['speed']:.1f}"]
 

@@ -17,6 +17,7 @@ from . import (
     mlp,
     model,
     own_graphs,
+    projections,
     replay_census,
     xla,
 )
@@ -33,6 +34,7 @@ SECTIONS = {
     "calls": calls.SECTION,
     "decoding_costs": decoding.COSTS_SECTION,
     "decoding": decoding.SECTION,
+    "projections": projections.SECTION,
     "own_graphs": own_graphs.SECTION,
     # Most sections below use torch's profiler, which can slow every later launch in the same process.
     # That would disturb the sections above, whose times are mostly the host's, so those come first.

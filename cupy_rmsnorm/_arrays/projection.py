@@ -1,4 +1,4 @@
-"""`norm_linear` on any kind of array: one launch for a few rows, and otherwise our norm and CuPy's or NumPy's product."""
+"""`norm_linear` on any kind of array: one launch for a few rows, and otherwise our norm and the library's product."""
 
 import contextlib
 import functools

@@ -77,7 +77,7 @@ FP8 = {
 PROJECTION = {
     "weight": "the norm's, of the shape (D,) for an input of (..., D). It may have any floating dtype, or be None.",
     "bias": "the norm's. It is shaped as the weight is, or is None.",
-    "matrices": "one matrix, or a list or tuple of them. Each has nn.Linear's shape (outputs, D), and the input's dtype.",
+    "matrices": "one matrix, or a list or tuple of them. Each has the shape (outputs, D) and the input's dtype.",
     "matrix_biases": "for each matrix None or a bias of the shape (outputs,), in a list if the matrices are in one.",
     "glu": 'the function act, for two matrices of one shape: "silu", "sigmoid", "relu", "srelu" (its square), "gelu", '
     '"gelu_tanh" (its tanh form) or "qgelu" (a · sigmoid(1.702 a)).',

@@ -19,8 +19,9 @@ def projection_launcher(problem: ProjectionProblem, index: int, misaligned: Coll
 
 
 def launcher_of(launch: Launch, device: devices.Device, given: Sequence[str], slots: Sequence[str]) -> Launcher:
-    """For a launch whose sizes are all known. `given` names the addresses that it will get, and `slots` the kernel's."""
-    kernel, blocks = device.kernel(launch.variant), int(launch.blocks)
+    """`given` names the addresses that it will get, and `slots` the kernel's."""
+    kernel, blocks = device.kernel(launch.variant), launch.blocks
+    assert isinstance(blocks, int)  # no size of such a launch is left open
     arguments = struct.pack(f"={len(launch.integers)}q", *launch.integers) + launch.reals
     places = [given.index(name) if name in given else None for name in slots]
 

@@ -6,11 +6,12 @@ After a change that the benchmark has confirmed, `python -m tests.plan.test_plan
 from pathlib import Path
 
 from bench.harness import workloads
-from bench.sections import context, groups
+from bench.sections import context, groups, projections
 from cupy_rmsnorm._plan.planner import plan
+from cupy_rmsnorm._plan.projection import plan_projection
 
 from ..support.backends import H100, H200
-from ..support.problems import modulation, problem, rotation
+from ..support.problems import modulation, problem, projections_of_a_decoder, rotation
 
 TABLE = Path(__file__).parents[1] / "data" / "plans.txt"
 HINTS = ("kLastUse", "kLooksAhead", "kPrefetchToRegisters", "kStayPacked", "kOwnsGroups")
@@ -55,6 +56,10 @@ def lines():
             for gpu, limits in (("H100", H100), ("H200", H200)):
                 launches = plan(problem(backward=direction == "backward", **given), limits).launches
                 yield f"{name} {given['shape']} {direction}, {gpu}: {'; '.join(map(described, launches))}"
+    for name, sizes in projections.SIZES.items():
+        for part, each in projections_of_a_decoder(*sizes):
+            launch = plan_projection(each, H200)
+            yield f"{part} {name}, H200: {described(launch) if launch else 'not in one launch'}"
 
 
 def test_the_plans_are_the_committed_ones():

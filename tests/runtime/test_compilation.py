@@ -7,15 +7,17 @@ import pytest
 import torch
 
 from cupy_rmsnorm._plan.planner import plan
+from cupy_rmsnorm._plan.projection import plan_projection
 from cupy_rmsnorm._plan.source import KERNELS
 from cupy_rmsnorm.torch._dispatch.activation import Activation
 from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
 from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
 
+from ..support import cached_heads
 from ..support.backends import H100, H200, LIMITS
 from ..support.nvrtc import VERSION, compile_variant
 from ..support.oracle import OPERATIONS
-from ..support.problems import modulation, problem, rotation
+from ..support.problems import modulation, problem, projection, projections_of_a_decoder, rotation
 
 GPUS = {
     75: dataclasses.replace(H100, **LIMITS["sm75"]),
@@ -54,6 +56,14 @@ def test_every_kernel_compiles(arch, share, recorder):
         problem(**modulation((2, 4096, 3072), "x_scale"), operation="add", backward=True),
     ):
         recorder.compiled.update(launch.variant for launch in plan(each, GPUS[arch]).launches)
+    for each in (
+        projection(1, 1024, (2048, 1024, 1024)),
+        projection(16, 331, (96, 96), "float16", "gelu"),
+        projection(9, 4096, (1024,), has_norm=False),
+        projection(3, 520, (7,), "float32"),
+    ):
+        recorder.compiled.add(plan_projection(each, GPUS[arch]).variant)
+    cached_heads.call("cpu")
     variants = recorder.compiled
     assert {variant.kernel for variant in variants} == {path.stem for path in KERNELS.glob("*/*.cu")}
     for number, variant in enumerate(sorted(variants, key=repr)):
@@ -104,3 +114,12 @@ def test_fused_kernels_do_not_spill_or_flush_on_sm_90(case):
     if VERSION == (12, 4) and 0 < spilled_bytes <= 12:
         pytest.xfail("NVRTC 12.4, which torch 2.6 brings, spills a few bytes")
     assert spilled_bytes == 0
+
+
+@pytest.mark.parametrize("widths", [(1024, 3072), (1152, 6912), (4096, 14336)], ids=str)
+@pytest.mark.parametrize("rows", [1, 2, 4, 8, 16])
+@pytest.mark.sampled(13)
+def test_a_decoders_projections_do_not_spill_on_sm_90(rows, widths):
+    launches = {name: plan_projection(each, H200) for name, each in projections_of_a_decoder(rows, *widths)}
+    spilled = {name: compile_variant(launch.variant, 90).spilled_bytes for name, launch in launches.items() if launch}
+    assert len(spilled) >= 3 and not any(spilled.values()), spilled

@@ -3,8 +3,10 @@
 import os
 
 from cupy_rmsnorm._spec.checks import checked_problem
+from cupy_rmsnorm._spec.curves import checked_glu
 from cupy_rmsnorm._spec.dtypes import accumulator
 from cupy_rmsnorm._spec.options import Options
+from cupy_rmsnorm._spec.projection import Projection, checked_projection, named_operands
 from cupy_rmsnorm._spec.strides import dense
 
 
@@ -58,3 +60,23 @@ def modulation(shape, *more, **options):
 
 
 EXAMPLES = int(os.environ.get("CUPY_RMSNORM_TEST_EXAMPLES", "3"))
+
+
+def projection(rows, width, outputs, dtype="bfloat16", glu=None, has_norm=True):
+    """Without a norm it has an addend, as the projections that end attention and the MLP do."""
+    x, weight = dense((rows, width), dtype), dense((width,), dtype) if has_norm else None
+    operands = named_operands(x, weight, None, [dense((count, width), dtype) for count in outputs], None)
+    if not has_norm and len(outputs) == 1:
+        operands["addend"] = dense((rows, *outputs), dtype)
+    settings = Projection(Options(rounding="before_weight") if has_norm else None, checked_glu(glu))
+    return checked_projection(settings, operands, labels={})
+
+
+def projections_of_a_decoder(rows, width, inner, dtype="bfloat16"):
+    """By name. Where the planner leaves a norm out, it is asked again for the rest."""
+    for has_norm in (True, False):
+        apart = "" if has_norm else ", the norm apart"
+        yield f"q, k and v{apart}", projection(rows, width, (width, width // 4, width // 4), dtype, has_norm=has_norm)
+        yield f"gate and up{apart}", projection(rows, width, (inner, inner), dtype, "silu", has_norm)
+    yield "down", projection(rows, inner, (width,), dtype, has_norm=False)
+    yield "head", projection(rows, width, (151936,), dtype)

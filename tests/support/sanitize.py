@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from . import fp8, group_norm, mxfp8, neighbours
+from . import fp8, group_norm, mxfp8, neighbours, projection
 from .backends import LIMITS, Backend
 from .oracle import OPERATIONS, Case, check
 
@@ -44,20 +44,27 @@ def run_norms(limits):
         fp8.check_quantised(backend, Case((3, 20001), layouts=ODD), "e5m2")
         for arguments in mxfp8.CASES:
             mxfp8.check(backend, *arguments)
+        for case in projection.CASES.values() if limits != "staged" else ():  # it has no staged path
+            projection.check(backend, case)
 
 
 def run_torch_kernels():
     """The blocks' kernels, and the options that only torch reaches."""
     import torch
 
+    from cupy_rmsnorm._spec.curves import checked_glu
     from cupy_rmsnorm._spec.options import Options
+    from cupy_rmsnorm._spec.projection import Projection, named_operands
     from cupy_rmsnorm.torch import rms_norm
     from cupy_rmsnorm.torch._dispatch import kernels
     from cupy_rmsnorm.torch._dispatch.activation import ACTIVATIONS, Activation
+    from cupy_rmsnorm.torch._dispatch.projection import project
     from cupy_rmsnorm.torch._dispatch.request import Request
     from cupy_rmsnorm.torch._fusion.calls import fused_norm
     from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
     from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
+
+    from . import cached_heads
 
     def randn(*shape):
         return torch.randn(shape).bfloat16().cuda()
@@ -81,6 +88,11 @@ def run_torch_kernels():
         kernels.compute(Request(Options(fp8="e4m3"), {"x": x.detach(), "scale": one}, ("y", "amax")))
         x, weight = randn(rows, 520).requires_grad_(), randn(520).requires_grad_()
         rms_norm(x, (520,), weight, memory_efficient=True).backward(randn(rows, 520))
+    layers = named_operands(randn(5, 328), randn(328), None, [randn(41, 328), randn(41, 328)], [randn(41), None])
+    hidden, y = project(Projection(Options(), checked_glu("silu"), returns_normalised=True).text, layers)
+    ended = project(Projection().text, named_operands(hidden, None, None, [randn(328, 41)], None) | {"addend": y})
+    assert ended[0].isfinite().all()
+    assert all(torch.equal(*pair) for pair in zip(*cached_heads.call("cuda"), strict=True))
     torch.cuda.synchronize()
 
 

@@ -124,7 +124,7 @@ def _fits(tile: ProjectionTile, work: ProjectionWork) -> bool:
 def _norm_is_cheap(tile: ProjectionTile, work: ProjectionWork) -> bool:
     """Every block repeats the norm, so the more blocks there are, the less of it they can afford.
 
-    With 4 rows, 4096 -> 6144 takes 18.9, where one row takes 14.4. With 8 rows, 1024 -> 151936 takes 92, and with 4, 81.
+    4096 -> 6144 takes 14.4 with one row and 18.9 with 4. 1024 -> 151936 takes 81 with 4 rows and 92 with 8.
     """
     blocks_per_sm = ceil_div(tile.blocks(work), work.gpu.sm_count)
     most_elements = 16384 if blocks_per_sm == 1 else 8192 if blocks_per_sm <= 4 else 4096

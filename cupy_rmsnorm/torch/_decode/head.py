@@ -1,7 +1,7 @@
 """The final norm inside the head. Neither belongs to a block, so no graph has both.
 
-In a step that is rehearsed or captured, the final norm computes nothing and returns a `DeferredNorm`. If `linear` is the
-first to read that, one launch does both. Any other reader gets the norm's real output, computed at that moment.
+In a step that is rehearsed or captured, the final norm computes nothing and returns a `DeferredNorm`. If `linear` is
+the first to read that, one launch does both. Any other reader gets the norm's real output, computed at that moment.
 """
 
 import weakref
@@ -61,7 +61,8 @@ class DeferredNorm(Tensor):
         return internals.tensor_without_memory(cls, x, getattr(torch, out_dtype) if out_dtype else x.dtype)
 
     def __init__(self, norm: NormSettings, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
-        self._norm, self._operands, self._y = norm, (x, weight, bias), None
+        self._norm, self._operands = norm, (x, weight, bias)
+        self._y: Tensor | None = None
         self._writes = None if x.is_inference() else WriteCounter(x)
         if self._writes is None:  # nothing would tell of a write into x
             self.computed()

@@ -33,8 +33,8 @@ _prepared = devices.Cache()
 def cache_heads(norm: NormSettings, queries: Tensors, keys: Tensors, values: Tensor, cache: Tensors) -> Tensor:
     """Returns the queries' y. `queries` and `keys` are the operands of two norms that have the same tables.
 
-    The keys' y and the values go into `cache`, which has "key_cache", "value_cache" and the index "cache_place" on axis 2.
-    Nothing here has a gradient.
+    The keys' y and the values go into `cache`, which has "key_cache", "value_cache" and the index "cache_place" on
+    axis 2. Nothing here has a gradient.
     """
     others = {own: keys[name] for name, own in _OF_KEYS.items() if name in keys} | {"new_values": values, **cache}
     if not internals.is_watched() and (y := _launched(norm, queries, others)) is not None:

@@ -201,7 +201,7 @@ def _separate_calls(settings: str, tensors: Tensors) -> list[Tensor]:
 
 @internals.constant_under_dynamo
 def _parts_of(settings: str) -> tuple[str | None, tuple[Any, ...] | None, bool]:
-    """The norm's options as text, the activation's fields, and whether y is returned. Dynamo takes those as constants."""
+    """The norm's options as text, the activation's fields, and whether y is returned: constants to Dynamo."""
     read = projection_from_text(settings)
     return read.norm and read.norm.text, read.activation and tuple(read.activation), read.returns_normalised
 

@@ -45,7 +45,9 @@ def _writes_one_place(node: Node) -> bool:
         return False
     cache, axis, place, new = node.args
     are_given = all(is_tensor(each) and each.op == "placeholder" for each in (cache, place))
-    return are_given and axis == 2 and is_tensor(new) and value(place).shape == (1,) and not value(new).requires_grad
+    if not (are_given and is_tensor(new)):
+        return False
+    return bool(axis == 2) and value(place).shape == (1,) and not value(new).requires_grad
 
 
 def _goes_with(queries: Site, keys: Site, key_write: Node, value_write: Node) -> bool:

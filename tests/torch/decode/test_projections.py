@@ -1,4 +1,4 @@
-"""In a replayed step the norms, activations and adds run inside the projections, and the cache is written with the heads."""
+"""In a replayed step the norms, activations and adds run inside the projections, and the heads go into the cache."""
 
 from unittest import mock
 
@@ -20,8 +20,8 @@ from ...support.decoding import (
     twins,
     twins_of,
 )
-from ...support.models import small_model
 from ...support.launches import launches
+from ...support.models import small_model
 
 pytestmark = needs_replaying
 BF16, thorough = torch.bfloat16, pytest.mark.thorough
