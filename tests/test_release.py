@@ -73,7 +73,7 @@ FOLDERS = {
     "torch._recognise": "_spec torch._dispatch",
     "torch._decode": "_spec _runtime torch._dispatch",
     "torch._fusion": "_spec torch._dispatch torch._recognise torch._decode",
-    "torch._capture": "torch._dispatch torch._recognise torch._decode torch._fusion",
+    "torch._capture": "_spec torch._dispatch torch._recognise torch._decode torch._fusion",
     "torch._stored": "torch._dispatch torch._fusion",
     "torch._patch": "_help _spec torch._dispatch torch._recognise torch._decode torch._fusion torch._capture "
     "torch._stored",

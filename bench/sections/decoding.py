@@ -155,9 +155,8 @@ def _bytes_of_a_token(model: Any) -> int:
     table, config = model.get_input_embeddings().weight, model.config
     total = 0 if table is model.get_output_embeddings().weight else -table.nbytes
     for name, weight in model.named_parameters():
-        total += (
-            weight.nbytes * config.num_experts_per_tok // config.num_experts if ".experts." in name else weight.nbytes
-        )
+        share = config.num_experts_per_tok / config.num_experts if ".experts." in name else 1
+        total += weight.nbytes * share
     return int(total)
 
 

@@ -118,4 +118,5 @@ def _constants(problem: ProjectionProblem, work: ProjectionWork, tile: Projectio
         "kLimitBits": f"{struct.unpack('=I', struct.pack('=f', activation.limit))[0]}u",  # C++ has no literal infinity
         "kLinearOffset": float(activation.linear_offset),
         "kPanels": tile.panels,
+        "kClaimsRegisters": tile.claims_registers(work),
     }

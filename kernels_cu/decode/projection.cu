@@ -168,7 +168,17 @@ class Result {
   Single biases[kSides] = {}, addend = {};
 };
 
+// CUDA can cap a kernel's registers, but has no way to ask for more. This branch is never taken, and needs over 88.
+DEVICE void claim_registers(const Args& args) {
+  if (!args.zero) return;
+  u32 words[88];
+  UNROLL for (int w = 0; w < 88; w += 4) load_global<16>(words + w, args.addresses[0] + 4 * w);
+  block_barrier();
+  UNROLL for (int w = 0; w < 88; w += 4) store_global<16>(args.addresses[1] + 4 * w, words + w);
+}
+
 KERNEL(projection, PanelTile::kThreads, kBlocksPerSm) {
+  if constexpr (kClaimsRegisters) claim_registers(args);
   const BlockOutputs outputs;
   Panels panels;
   let_next_kernel_start();

@@ -14,7 +14,7 @@ from ..support.backends import H100, H200
 from ..support.problems import modulation, problem, projections_of_a_decoder, rotation
 
 TABLE = Path(__file__).parents[1] / "data" / "plans.txt"
-HINTS = ("kLastUse", "kLooksAhead", "kPrefetchToRegisters", "kStayPacked", "kOwnsGroups")
+HINTS = ("kLastUse", "kLooksAhead", "kPrefetchToRegisters", "kStayPacked", "kOwnsGroups", "kClaimsRegisters")
 
 
 def problems():
@@ -46,7 +46,7 @@ def problems():
 def described(launch):
     variant, constants = launch.variant, dict(launch.variant.constants)
     tiles = [tile for name, tile in variant.types if name.endswith("Tile")]
-    hints = [name for name in HINTS if constants[name]]
+    hints = [name for name in HINTS if constants.get(name)]
     return " ".join([variant.kernel, f"{launch.blocks} blocks,", f"{constants['kBlocksPerSm']} per SM", *tiles, *hints])
 
 

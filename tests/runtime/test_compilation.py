@@ -119,7 +119,11 @@ def test_fused_kernels_do_not_spill_or_flush_on_sm_90(case):
 @pytest.mark.parametrize("widths", [(1024, 3072), (1152, 6912), (4096, 14336)], ids=str)
 @pytest.mark.parametrize("rows", [1, 2, 4, 8, 16])
 @pytest.mark.sampled(13)
-def test_a_decoders_projections_do_not_spill_on_sm_90(rows, widths):
+def test_a_decoders_projections_get_their_registers_and_do_not_spill(rows, widths):
     launches = {name: plan_projection(each, H200) for name, each in projections_of_a_decoder(rows, *widths)}
-    spilled = {name: compile_variant(launch.variant, 90).spilled_bytes for name, launch in launches.items() if launch}
-    assert len(spilled) >= 3 and not any(spilled.values()), spilled
+    variants = [launch.variant for launch in launches.values() if launch]
+    assert len(variants) >= 3
+    for variant in variants:
+        compiled = compile_variant(variant, 90)
+        assert not compiled.spilled_bytes
+        assert compiled.registers > 88 or not dict(variant.constants)["kClaimsRegisters"]

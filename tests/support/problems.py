@@ -73,7 +73,7 @@ def projection(rows, width, outputs, dtype="bfloat16", glu=None, has_norm=True):
 
 
 def projections_of_a_decoder(rows, width, inner, dtype="bfloat16"):
-    """By name. Where the planner leaves a norm out, it is asked again for the rest."""
+    """By name. The first two also come without their norm, as they do where the planner leaves that out."""
     for has_norm in (True, False):
         apart = "" if has_norm else ", the norm apart"
         yield f"q, k and v{apart}", projection(rows, width, (width, width // 4, width // 4), dtype, has_norm=has_norm)

@@ -9,10 +9,11 @@ from ..tile import GpuLimits, Tile
 from .workload import ceil_power_of_two
 
 _PANEL_ROWS, _PANEL_LANES = 8, 4  # as in kernels_cu/decode/products.cuh
-# That leaves each thread 128 registers. A second wave of blocks costs much: 4096 -> 4096 takes 10.6 with one, and 12.5
-# with twice the warps for each panel.
-_WARPS_PER_SM = 16
+# The first leaves each thread 128 registers. A second wave of blocks costs much: 4096 -> 4096 takes 10.6 with one, and
+# 12.5 with twice the warps for each panel. The second is for threads that hold little: 5120 -> 5120 takes 14, and not 18.
+_WARPS_PER_SM, _LIGHT_WARPS_PER_SM = 16, 24
 _MOST_SHARED_BYTES = 44 << 10  # of the 48 KB that a kernel may declare. The norm's sums take the rest
+_SMALL_NORM = 4096  # elements, in all its rows
 _MOST_HELD = 32  # of the norm's elements, by a thread
 
 
@@ -65,6 +66,15 @@ class ProjectionTile(NamedTuple):
         """
         return work.gpu.sm_count * self.blocks_per_sm if work.gpu.dependent_launch else 0
 
+    def claims_registers(self, work: ProjectionWork) -> bool:
+        """Whether it takes more than it needs, so that an SM holds no more than `blocks_per_sm` blocks.
+
+        The next kernel's blocks would otherwise start wherever there is room, and so be dealt out unevenly. An MLP of
+        4096 -> 14336 with 8 rows takes 85 with the claim and 105 without. Many waves even out: a head takes 82 and 69.
+        """
+        is_one_wave = self.blocks(work) <= work.gpu.sm_count * self.blocks_per_sm
+        return work.gpu.dependent_launch and (is_one_wave or work.is_gated)
+
     def panel_tile(self, work: ProjectionWork) -> Tile:
         """L2 may drop a matrix at once, which saves up to 8%."""
         shape = work.elements, self.vectors, _PANEL_LANES, self.warps, self.teams
@@ -84,7 +94,7 @@ class ProjectionTile(NamedTuple):
 
 
 def projection_tile(work: ProjectionWork) -> ProjectionTile | None:
-    """The smallest block that fits. None if the norm is better off in a launch of its own."""
+    """The smallest block that fits. None if the norm is better off in a launch of its own, or the product with cuBLAS."""
     return next((tile for tile in _candidates(work) if _fits(tile, work)), None)
 
 
@@ -94,14 +104,18 @@ def _candidates(work: ProjectionWork) -> list[ProjectionTile]:
     # so, and 39 with one.
     has_many_rows = work.most_rows > (8 if work.has_tensor_cores else 2)
     panels = 2 if has_many_rows and not work.is_gated else 1
-    warps = _warps_of_a_team(work, teams=ceil_div(sum(work.outputs), panels * _PANEL_ROWS))
+    warps = _warps_of_a_team(work, panels)
     vectors = _vectors(work, warps, panels)
     return [ProjectionTile(vectors, warps, total // warps, panels) for total in (8, 16) if total >= warps]
 
 
-def _warps_of_a_team(work: ProjectionWork, teams: int) -> int:
+def _warps_of_a_team(work: ProjectionWork, panels: int) -> int:
     """As many as make one wave, if each then has two vectors for a lane. Few outputs need many, to keep memory busy."""
-    most = min(work.gpu.sm_count * _WARPS_PER_SM // teams, work.width // (2 * _PANEL_LANES * work.elements))
+    has_large_norm = work.norm_elements and work.most_rows * work.width > _SMALL_NORM
+    is_light = panels == 1 and not (work.is_gated or has_large_norm)
+    in_a_wave = work.gpu.sm_count * (_LIGHT_WARPS_PER_SM if is_light else _WARPS_PER_SM)
+    teams = ceil_div(sum(work.outputs), panels * _PANEL_ROWS)
+    most = min(in_a_wave // teams, work.width // (2 * _PANEL_LANES * work.elements))
     return next((warps for warps in (16, 8, 4) if warps <= most), 2)
 
 
@@ -116,7 +130,9 @@ def _vectors(work: ProjectionWork, warps: int, panels: int) -> int:
 
 
 def _fits(tile: ProjectionTile, work: ProjectionWork) -> bool:
-    if tile.shared_bytes(work) > _MOST_SHARED_BYTES:
+    # cuBLAS splits long rows among its blocks. With 16 rows, 16384 -> 16 takes 6.8 there and 10.7 here.
+    leaves_sms_idle = 4 * tile.blocks(work) < work.gpu.sm_count and work.width * ITEMSIZE[work.dtype] > 16 << 10
+    if leaves_sms_idle or tile.shared_bytes(work) > _MOST_SHARED_BYTES:
         return False
     return not work.norm_elements or (tile.row_tile(work).held <= _MOST_HELD and _norm_is_cheap(tile, work))
 
@@ -126,6 +142,7 @@ def _norm_is_cheap(tile: ProjectionTile, work: ProjectionWork) -> bool:
 
     4096 -> 6144 takes 14.4 with one row and 18.9 with 4. 1024 -> 151936 takes 81 with 4 rows and 92 with 8.
     """
-    blocks_per_sm = ceil_div(tile.blocks(work), work.gpu.sm_count)
-    most_elements = 16384 if blocks_per_sm == 1 else 8192 if blocks_per_sm <= 4 else 4096
-    return work.most_rows * work.width <= most_elements
+    blocks, sm_count = tile.blocks(work), work.gpu.sm_count
+    if blocks > 2 * sm_count * tile.blocks_per_sm:
+        return work.most_rows * work.width <= _SMALL_NORM and work.width >= 256  # narrower rows hide no latency
+    return work.most_rows * work.width <= (16384 if blocks <= sm_count else 8192)

@@ -3,9 +3,16 @@
 import collections
 import gc
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import internals
+
+
+class ExpectedWrites(NamedTuple):
+    """Another dict, which gets so many new values from each question to the next. Dynamo's guards may watch it."""
+
+    target: dict[str, Any]
+    writes: int
 
 
 class Contents:
@@ -15,19 +22,19 @@ class Contents:
     has changed. Before Python 3.12 the counter is Python's own and never stands still, so all are read every time.
     """
 
-    def __init__(self, holders: Sequence[object]) -> None:
+    def __init__(self, holders: Sequence[object], expected: Sequence[ExpectedWrites] = ()) -> None:
         watched: list[Any] = [each for each in holders if _has_only_counted_writes(each)]
         self._markers: tuple[dict[str, object], ...] = ({}, {})
-        for each in (*watched, *self._markers):
+        self._own_writes = len(self._markers) + sum(each.writes for each in expected)
+        for each in (*watched, *self._markers, *(each.target for each in expected)):
             internals.version_of_dict(each)
         self._count = self._count_writes()
         self._watched = _Values(watched)
-        self._others = _Values([each for each in holders if not _has_only_counted_writes(each)])
+        self._others = _Values([each for each in holders if not (_has_only_counted_writes(each) or _is_fixed(each))])
 
     def are_unchanged(self) -> bool:
         before, self._count = self._count, self._count_writes()
-        only_markers_were_written = self._count - before == len(self._markers)
-        if not (only_markers_were_written or self._watched.are_unchanged()):
+        if not (self._count - before == self._own_writes or self._watched.are_unchanged()):
             self._count = -1  # so that the next call reads them too
             return False
         return self._others.are_unchanged()
@@ -44,6 +51,10 @@ def _has_only_counted_writes(holder: object) -> bool:
     if type(holder) is collections.OrderedDict:
         return not holder
     return type(holder) is dict and bool(holder)
+
+
+def _is_fixed(holder: object) -> bool:
+    return type(holder) is tuple
 
 
 class _Values:

@@ -45,7 +45,7 @@ class Recording:
                 output = self._run(step)
                 self._room.check_mask_values(step.masks)
                 self._mask_count = len(step.masks)
-                self._snapshot = Snapshot(self._model, self._arguments.others, self._room.host_tensors, step.namespaces)
+                self._snapshot = Snapshot(self._model, self._arguments.others, self._room, step.namespaces)
                 result = self._copy_of(output)
         except Exception as error:  # if the call itself is at fault, the model's own forward will say so
             raise from_error("the step failed on a cache of a fixed size", error) from error

@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from . import internals
+from .contents import ExpectedWrites
 from .reasons import NotReplayed
 from .step import Mask
 
@@ -184,6 +185,11 @@ class Room:
                 if window is not None:
                     own.cumulative_length += 1
         self._own_entries.remember()
+
+    @property
+    def writes_of_a_step(self) -> list[ExpectedWrites]:
+        """Those that `finish_step` makes into the caller's layers."""
+        return [ExpectedWrites(vars(own), 2 if layout.window is None else 3) for own, _, layout in self._growing]
 
     def follows_cache(self) -> bool:
         """Whether the buffers hold what the caller's cache does. Beam search's reordered tensors are copied back in."""

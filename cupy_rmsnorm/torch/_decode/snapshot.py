@@ -5,7 +5,7 @@ import gc
 import itertools
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from .contents import Contents
 from .reasons import NotReplayed
 from .step import Namespace
 
+if TYPE_CHECKING:
+    from .room import Room
+
 _CONTAINERS = (dict, list, tuple, set)
 _MOST_HOST_ELEMENTS = 64
 # What `patch` has put on the modules changes with each call, and no result depends on that.
@@ -26,16 +29,16 @@ _BOOKKEEPING = tuple(f"cupy_rmsnorm.torch.{name}" for name in ("_patch", "_captu
 class Snapshot:
     """The model's modules, configs, classes and weights' addresses, the globals of its code, and torch's flags.
 
-    `arguments` are those of the step that are not copied, and `host_tensors` the cache's that are not on the GPU.
+    `arguments` are those of the step that are not copied.
     """
 
-    def __init__(
-        self, model: Any, arguments: object, host_tensors: Sequence[Tensor], namespaces: Sequence[Namespace]
-    ) -> None:
+    def __init__(self, model: Any, arguments: object, room: "Room", namespaces: Sequence[Namespace]) -> None:
         attention_functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
-        holders, tensors = _reachable([model, arguments, *host_tensors, *_dicts_of(attention_functions)])
+        holders, tensors = _reachable([model, arguments, *room.host_tensors, *_dicts_of(attention_functions)])
         self._ids = set(map(id, itertools.chain(holders, tensors)))
-        self._contents = Contents([*holders, *namespaces, vars(torch), vars(torch.nn.functional)])
+        self._contents = Contents(
+            [*holders, *namespaces, vars(torch), vars(torch.nn.functional)], room.writes_of_a_step
+        )
 
         device = model.device
         for tensor in tensors:

@@ -46,7 +46,15 @@ def test_a_change_that_is_undone_or_made_elsewhere_is_none(held):
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="Python cannot watch a dict")
 def test_dicts_are_not_read_while_nothing_writes(held, monkeypatch):
-    watched, read = contents.Contents([*held.values()]), []
+    layer, read = {"keys": None}, []
+    watched = contents.Contents([*held.values()], [contents.ExpectedWrites(layer, 1)])
+    layer["keys"] = object()
     monkeypatch.setattr(contents.gc, "get_referents", lambda *holders: read.extend(holders))
     watched.are_unchanged()
     assert read and not any(each is held["dict"] for each in read)
+
+
+def test_an_expected_write_hides_no_other(held):
+    watched = contents.Contents([*held.values()], [contents.ExpectedWrites(layer := {"keys": None}, 1)])
+    layer["keys"], held["dict"]["a"] = object(), 2
+    assert not watched.are_unchanged()
