@@ -10,7 +10,8 @@ from .workload import ceil_power_of_two
 
 _PANEL_ROWS, _PANEL_LANES = 8, 4  # as in kernels_cu/decode/products.cuh
 # The first leaves each thread 128 registers. A second wave of blocks costs much: 4096 -> 4096 takes 10.6 with one, and
-# 12.5 with twice the warps for each panel. The second is for threads that hold little: 5120 -> 5120 takes 14, and not 18.
+# 12.5 with twice the warps for each panel.
+# The second is for threads that hold little. It takes 5120 -> 5120 from 18 to 14.
 _WARPS_PER_SM, _LIGHT_WARPS_PER_SM = 16, 24
 _MOST_SHARED_BYTES = 44 << 10  # of the 48 KB that a kernel may declare. The norm's sums take the rest
 _SMALL_NORM = 4096  # elements, in all its rows
@@ -94,7 +95,7 @@ class ProjectionTile(NamedTuple):
 
 
 def projection_tile(work: ProjectionWork) -> ProjectionTile | None:
-    """The smallest block that fits. None if the norm is better off in a launch of its own, or the product with cuBLAS."""
+    """The smallest block that fits. None if a norm of its own would be faster, or cuBLAS's product."""
     return next((tile for tile in _candidates(work) if _fits(tile, work)), None)
 
 
