@@ -43,7 +43,7 @@ _IN_ONE_LAUNCH = {
     "many spans": Case((1, 4104), (600,)),
 }
 CASES = {name: dataclasses.replace(case, launches=("projection",)) for name, case in _IN_ONE_LAUNCH.items()}
-CASES["too wide for the norm"] = Case((6, 4099), (24,), launches=("fused_forward", "projection"))
+CASES["too wide for the norm"] = Case((8, 4099), (24,), launches=("fused_forward", "projection"))
 
 
 def normalised(x, weight, bias=None, centered=False, **options):

@@ -88,7 +88,8 @@ def run_torch_kernels():
         kernels.compute(Request(Options(fp8="e4m3"), {"x": x.detach(), "scale": one}, ("y", "amax")))
         x, weight = randn(rows, 520).requires_grad_(), randn(520).requires_grad_()
         rms_norm(x, (520,), weight, memory_efficient=True).backward(randn(rows, 520))
-    layers = named_operands(randn(5, 328), randn(328), None, [randn(41, 328), randn(41, 328)], [randn(41), None])
+    # A misaligned row is read in aligned pieces, so here, as above, each array ends where a piece does.
+    layers = named_operands(randn(4, 328), randn(328), None, [randn(41, 328), randn(41, 328)], [randn(41), None])
     hidden, y = project(Projection(Options(), checked_glu("silu"), returns_normalised=True).text, layers)
     ended = project(Projection().text, named_operands(hidden, None, None, [randn(328, 41)], None) | {"addend": y})
     assert ended[0].isfinite().all()
