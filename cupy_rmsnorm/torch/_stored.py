@@ -3,6 +3,7 @@
 Each function takes a pickle's state of any version and returns today's. `tests/data/` has a sample of each format.
 """
 
+import collections
 import importlib
 import sys
 import types
@@ -110,6 +111,8 @@ def report(state: PickledState) -> PickledState:
         state["log"] = log = FusionLog()
         log.update(ledger)
         log.calls_by_class = getattr(ledger, "records", {})
+        for calls in log.calls_by_class.values():
+            calls.by_parts = collections.Counter()
         log.lone_norms = getattr(ledger, "_lone_norms", set())
         log.was_compiled = getattr(ledger, "was_compiled", False)
     return state

@@ -15,15 +15,20 @@ from .._decode.step import DecodingStep, running
 from .._dispatch import checkpoints, internals
 from .._dispatch.kernels import has_kernels
 from .._fusion.log import FusionLog
-from . import arguments, caches, sizes
-from .graphs import AlikeBlocks, BlockArguments, BlockGraph, CandidateGraphs
+from . import arguments, caches, hooks, own_checkpoints, sizes
+from .graphs import AlikeBlocks, BlockArguments, BlockGraph, CandidateGraphs, KindOfCall
+from .internals import global_hooks
 from .inventory import Inventory
-from .marks import PatchedNorm, is_block_forward
+from .marks import PatchedNorm
+from .own_checkpoints import Forward
 from .refusal import Refusal, summary_of
+from .untraced import ToBeWatched
 
 _T = TypeVar("_T")
 _log = logging.getLogger("cupy_rmsnorm")
 _TOO_SMALL = 'the call was too small to gain. Pass fuse="always" to fuse it all the same'
+_CACHE_IN_CHECKPOINT = "it was given a cache inside a gradient checkpoint. Pass use_cache=False when you train"
+_place_of_wrapped = functools.lru_cache(maxsize=256)(own_checkpoints.place_of_wrapped)
 _NO_VIEW = contextlib.nullcontext()
 
 
@@ -36,7 +41,7 @@ class FusedModel(Protocol):
     alike_blocks: dict[object, AlikeBlocks]
 
     def take_parts_of(self, module: Module, name: str) -> None:
-        """Makes blocks of the children of a block that cannot be captured whole."""
+        """Makes blocks of the children, and of the checkpointed methods, of a block that cannot be captured whole."""
 
 
 class _Route(NamedTuple):
@@ -68,26 +73,39 @@ class Block:
         return Block, (self.fusion, self.class_name, self.name, self.is_part)
 
     def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Stands for the block's forward."""
+        forward = type(module).forward
+        if is_grad_enabled() and (place := _place_of_wrapped(forward)) is not None:
+            inner = functools.partial(self._call_as, forward.__wrapped__)  # type: ignore[attr-defined]
+            return own_checkpoints.around(forward, place, inner)(module, *args, **kwargs)
+        return self.call_function(forward, module, args, kwargs)
+
+    def _call_as(self, forward: Forward, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call_function(forward, module, args, kwargs)
+
+    def call_function(self, forward: Forward, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Stands for `forward(module, *args, **kwargs)`."""
         has_grad_mode = is_grad_enabled()
         if has_grad_mode and (checkpoint := checkpoints.current()):
-            return self._call_in_checkpoint({"module": module, "args": args, "kwargs": kwargs}, checkpoint)
+            return self._call_in_checkpoint(forward, {"module": module, "args": args, "kwargs": kwargs}, checkpoint)
         # A small call of a small block has only a few microseconds to spare, so it is told before anything else.
         has_size = (
             args and type(args[0]) is Tensor and not (args[0].is_nested or (self.fusion.replays and running.step))
         )
-        if has_size and args[0].nbytes < self._least_bytes[has_grad_mode] and args[0].is_floating_point():
+        is_small = has_size and args[0].nbytes < self._least_bytes[has_grad_mode] and args[0].is_floating_point()
+        if is_small and args[0].is_cuda:
             self.calls.unfused[_TOO_SMALL] += 1
-            return type(module).forward(module, *args, **kwargs)
+            return forward(module, *args, **kwargs)
         given = {"module": module, "args": args, "kwargs": kwargs}
         try:
-            return self._call_graph(given)
+            return self._call_graph(forward, given)
         except Refusal as raised:
             refusal = raised.without_frames()
-        return self._call_own_forward(given, refusal)
+        return self._call_own_forward(forward, given, refusal)
 
-    def _call_graph(self, given: BlockArguments) -> Any:
+    def _call_graph(self, forward: Forward, given: BlockArguments) -> Any:
         """Raises a Refusal, with nothing changed, if the block's own forward must answer."""
-        route = _or_refusal(self._route_of, given)
+        route = _or_refusal(self._route_of, forward, given)
         with route.view or _NO_VIEW:
             graph = _or_refusal(self._graph_for, given, route)
             if route.step:
@@ -103,39 +121,42 @@ class Block:
         return result
 
     def _call_in_checkpoint(
-        self, given: BlockArguments, checkpoint: checkpoints.Checkpoint | checkpoints.OtherHooks
+        self, forward: Forward, given: BlockArguments, checkpoint: checkpoints.Checkpoint | checkpoints.OtherHooks
     ) -> Any:
         """The route is chosen once, in forward. Its recomputation follows it, whatever has changed since."""
         module, args, kwargs = given.values()
         if isinstance(checkpoint, checkpoints.OtherHooks):
-            return self._call_own_forward(given, _UNDER_OTHER_HOOKS)
+            return self._call_own_forward(forward, given, _UNDER_OTHER_HOOKS)
         if checkpoint.is_recomputing:
-            graph = checkpoint.recall(module)
-            return graph.run(module, args, kwargs) if graph else type(module).forward(module, *args, **kwargs)
+            graph = checkpoint.recall((module, forward))
+            return graph.run(module, args, kwargs) if graph else forward(module, *args, **kwargs)
         try:
-            route = _or_refusal(self._route_of, given)
+            route = _or_refusal(self._route_of, forward, given)
             if route.view:
-                raise Refusal("it has a cache inside a checkpoint; pass use_cache=False", tries_parts=False)
+                raise Refusal(_CACHE_IN_CHECKPOINT, tries_parts=False)
             graph = _or_refusal(self._graph_for, given, route)
         except Refusal as raised:
             graph, refusal = None, raised.without_frames()
-        checkpoint.remember(module, graph)
+        checkpoint.remember((module, forward), graph)
         if graph is None:
-            return self._call_own_forward(given, refusal)
+            return self._call_own_forward(forward, given, refusal)
         self.calls.fused += 1
         return graph.run(module, args, kwargs)
 
-    def _call_own_forward(self, given: BlockArguments, refusal: Refusal) -> Any:
+    def _call_own_forward(self, forward: Forward, given: BlockArguments, refusal: Refusal) -> Any:
         module, args, kwargs = given.values()
         if refusal.tries_parts and not self._has_opened:
             self._has_opened = True
             self.fusion.take_parts_of(module, self.name)
-        result = type(module).forward(module, *args, **kwargs)
+        fused_before = self.fusion.log.fused_calls_of_parts() if self._has_opened else None
+        with refusal.around_own_forward(module):
+            result = forward(module, *args, **kwargs)
         refusal.confirm()  # only now is it known that the call itself was not at fault
-        self.calls.unfused[refusal.reason] += 1
+        ran_by_parts = fused_before is not None and self.fusion.log.fused_calls_of_parts() > fused_before
+        (self.calls.by_parts if ran_by_parts else self.calls.unfused)[refusal.reason] += 1
         return result
 
-    def _route_of(self, given: BlockArguments) -> _Route:
+    def _route_of(self, forward: Forward, given: BlockArguments) -> _Route:
         """Finds the graphs that may serve the call, after making every test that Dynamo's guards do not make."""
         module, args, kwargs = given.values()
         if internals.is_watched() or internals.has_function_mode() or internals.compiler_is_waiting():
@@ -147,24 +168,21 @@ class Block:
             raise Refusal(_TOO_SMALL, tries_parts=False)
         inventory, alike = self._inventory_of(module)
         if internals.has_global_hooks():
-            raise Refusal("a hook is registered for every module. Remove it to fuse", tries_parts=False)
-        if inventory.hooked is not None:
-            hooked = f"{self.name}.{inventory.hooked}".lstrip(".")
-            raise Refusal(f"{hooked} has a hook. Remove it to fuse that block")
+            raise Refusal(hooks.objection_to_global(global_hooks()), tries_parts=False)
+        hooked = hooks.NO_HOOKS if inventory.hooks is None else inventory.hooks.for_call_on(first.device)
         types = tuple(map(type, values))
         position = _position_of_cache(types)
         view = None if position is None else caches.CacheView(values[position], inventory.layer_index)
         ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
         # The graph of a step with few rows has its linear layers in our kernel, and that of a larger one does not.
         has_few_rows = step is not None and first.shape[:-1].numel() <= MOST_ROWS
-        candidates = alike.candidates_for(
-            (_modes(module), types, ones, view and view.outline, has_few_rows), is_for_replay=step is not None
-        )
+        others = _modes(module), types, ones, view and view.outline, has_few_rows
+        candidates = alike.candidates_for(KindOfCall(forward, step is not None, hooked, others))
         return _Route(candidates, view, first, step)
 
     def _inventory_of(self, module: Module) -> tuple[Inventory, AlikeBlocks]:
         if self._inventory is None or self._alike is None or not (self._inventory.holds() and self._alike.code.holds()):
-            self._inventory = Inventory(module, is_block_forward)
+            self._inventory = Inventory(module)
             self._alike = self.fusion.alike_blocks.setdefault(
                 self._inventory.structure, AlikeBlocks(self.class_name, self._inventory.code)
             )
@@ -172,17 +190,23 @@ class Block:
 
     def _graph_for(self, given: BlockArguments, route: _Route) -> BlockGraph:
         graph = route.candidates.find(given) or self._new_graph(given, route)
-        if graph.objection:
-            raise Refusal(graph.objection, tries_parts=False)
-        if route.step:
-            return graph
-        if not graph.fuses:
-            raise Refusal("nothing in it can be fused", tries_parts=False)
-        if graph.least_bytes > self._least_bytes[is_grad_enabled()] and not self.fusion.is_always:
-            self._least_bytes[is_grad_enabled()] = graph.least_bytes
-            if sizes.bytes_of(route.first) < graph.least_bytes:
-                raise Refusal(_TOO_SMALL, tries_parts=False)
+        if graph.objections:
+            raise Refusal(graph.objections[0], tries_parts=False)
+        if graph.fuses and not (route.step or self.fusion.is_always):
+            self._check_size(graph, route.first)
+        if graph.findings:  # the report names only the fusions that have run
+            self.fusion.log.add_findings(self.class_name, graph.findings)
+            graph.findings = []
+        if not (graph.fuses or route.step):
+            raise Refusal("in such a call nothing next to its norms can be fused", tries_parts=False)
         return graph
+
+    def _check_size(self, graph: BlockGraph, first: Tensor) -> None:
+        """A graph that saves few launches needs a larger call than was worth tracing."""
+        if graph.least_bytes > self._least_bytes[is_grad_enabled()]:
+            self._least_bytes[is_grad_enabled()] = graph.least_bytes
+            if sizes.bytes_of(first) < graph.least_bytes:
+                raise Refusal(_TOO_SMALL, tries_parts=False)
 
     def _new_graph(self, given: BlockArguments, route: _Route) -> BlockGraph:
         candidates, view, first, step = route
@@ -201,12 +225,13 @@ class Block:
                     if isinstance(each, PatchedNorm):
                         each._recognise_again_if_changed()
                 graph = alike.add_graph(candidates, given, tensors, view.tensors() if view else [])
+        except ToBeWatched:
+            raise
         except Refusal as refusal:
             raise _NoMoreGraphs(candidates, refusal) from None
         except Exception as error:  # it would come again, after another trace
             _log.debug("could not keep a graph", exc_info=True)
             raise _NoMoreGraphs(candidates, Refusal.of_failure(error)) from None
-        self.fusion.log.add_findings(self.class_name, graph.findings)
         return graph
 
 
@@ -226,8 +251,10 @@ def _first_tensor(values: tuple[object, ...]) -> Tensor:
         if isinstance(each, Tensor):
             if type(each) in internals.PLAIN_TYPES and not each.is_nested and has_kernels(each):
                 return each
+            if each.is_cpu and not has_kernels(each):
+                raise Refusal("it ran on the CPU. Move the model to an NVIDIA GPU to fuse it", tries_parts=False)
             break
-    raise Refusal("its first tensor argument is not a plain tensor on a GPU", tries_parts=False)
+    raise Refusal("its first tensor argument is not a plain tensor on an NVIDIA GPU", tries_parts=False)
 
 
 class _NoMoreGraphs(Refusal):
@@ -249,7 +276,7 @@ class _GraphRaised(Refusal):
         self._graph = graph
 
     def confirm(self) -> None:
-        self._graph.objection = self.reason
+        self._graph.objections.append(self.reason)
         _log.warning("A block is no longer fused: %s", self.reason)
 
 

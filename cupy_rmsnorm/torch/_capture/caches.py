@@ -85,16 +85,15 @@ class CacheView:
         self._parts = (cache.self_attention_cache, cache.cross_attention_cache) if self._is_pair else (cache,)
         for part in self._parts:
             if type(part).__module__ != _HOME or type(part).__name__ not in _KNOWN:
-                raise Refusal(
-                    f"its cache is a {type(part).__name__}; use a DynamicCache or a StaticCache", tries_parts=False
-                )
+                reason = f"its cache is a {type(part).__name__}, and only DynamicCache and StaticCache are served"
+                raise Refusal(reason, tries_parts=False)
             if not _has_layers_that_we_know():
                 raise Refusal(
                     "a cache is served only from transformers 4.57. Upgrade, or train with use_cache=False",
                     tries_parts=False,
                 )
             if part.offloading:
-                raise Refusal("its cache is offloaded; keep the cache on the GPU to fuse", tries_parts=False)
+                raise Refusal("its cache is offloaded", tries_parts=False)
         self._lists = [part.layers for part in self._parts]
 
     @property

@@ -12,20 +12,30 @@ import os
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, Protocol
 from unittest import mock
 
 import torch
 import torch._dynamo
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.nn import Module
 
 from .._dispatch.internals import PLAIN_TYPES
 from .._fusion.operations import counts_as_plain
-from .refusal import Refusal
+from .refusal import Refusal, summary_of
 
 _log = logging.getLogger("cupy_rmsnorm")
+_NOT_THE_MODELS = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 SymbolicAxes = Sequence[tuple[Tensor, Sequence[int]]]
+
+
+class StandIn(NamedTuple):
+    """`function(path, module, *args, **kwargs)` stands for a call of the module."""
+
+    function: Any
+    path: str
 
 
 class Listener(Protocol):
@@ -38,6 +48,9 @@ class Listener(Protocol):
 
     def takes_eager_branches(self, module_name: str) -> bool:
         """Whether code of that module hears no when it asks if it is being compiled."""
+
+    def inside(self, module: Module) -> contextlib.AbstractContextManager["StandIn | None"]:
+        """It is entered for each call of a module, and gives what to trace in place of that call, if anything."""
 
     def note_code(self, code: types.CodeType, names: dict[str, Any]) -> None:
         """Gets the code and the globals of each function that Dynamo steps through."""
@@ -89,6 +102,7 @@ def trace(
         stack.enter_context(_kept_quiet())
         for patch in (_calling_as_eager, _noting_code, _answering_cached_calls, _changing_example_arguments):
             stack.enter_context(patch(listener))
+        stack.enter_context(_standing_in_for_modules(listener))
         stack.enter_context(_logging_once_at_once())
         for tensor, axes in symbolic_axes:
             stack.enter_context(_with_symbolic_axes(tensor, axes))
@@ -100,7 +114,7 @@ def trace(
             _log.debug("could not capture %s", function.__name__, exc_info=True)
             objection = listener.objection or _in_plain_words(error)
         else:
-            objection = "Dynamo declined to trace it"
+            objection = "torch's compiler is set to skip its forward"
     raise Refusal(f"it could not be captured whole: {objection}")
 
 
@@ -109,10 +123,15 @@ def _stop(*_: object) -> NoReturn:
 
 
 def _in_plain_words(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
+    """Which line of the model's code is the cause. Dynamo's own words come last, for looking them up."""
+    first_line = summary_of(error)
+    frames = [
+        each for each in getattr(error, "real_stack", None) or () if not each.filename.startswith(_NOT_THE_MODELS)
+    ]
+    where = f"line {frames[-1].lineno} of {os.path.basename(frames[-1].filename)}" if frames else "its code"
     if any(words in first_line.lower() for words in ("data-dependent", "data dependent", "dynamic shape operator")):
-        return "what it does depends on a tensor's values"
-    return f"Dynamo cannot trace it ({first_line[:120]})"
+        return f"what it does depends on a tensor's values, in {where}"
+    return f'{where} does something that a graph cannot hold (torch calls that "{first_line}")'
 
 
 @contextlib.contextmanager
@@ -133,6 +152,27 @@ def has_drawn_python_random_numbers() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return bool(InstructionTranslator.current_tx().output.random_calls)
+
+
+@_refusing_failures()
+def sources_written() -> list[str]:
+    """Ask it during a trace. An expression for each object from before the call that the code has changed so far.
+
+    Dynamo repeats such writes only after the graph has run, and shows them only in its list of side effects.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    names = [each.source.name for each in changed if each.source is not None]
+    return [name() if callable(name) else name for name in names]  # it is a method before torch 2.10
+
+
+@_refusing_failures()
+def sources_read() -> list[str]:
+    """Ask it from `take_graph`. An expression for each value that the trace has read, which only its guards list."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return [guard.name for guard in InstructionTranslator.current_tx().output.guards]
 
 
 # ---- Settings. Our graphs rest on them, so the user's own must not apply while we trace.
@@ -252,6 +292,24 @@ def mark_static_address(tensor: Tensor) -> None:
 def _is_callable_object(variable: Any) -> bool:
     is_object = type(variable.realize()) is torch._dynamo.variables.UserDefinedObjectVariable
     return is_object and inspect.isfunction(inspect.getattr_static(type(variable.value), "__call__", None))
+
+
+def _standing_in_for_modules(listener: Listener) -> contextlib.AbstractContextManager[object]:
+    """Dynamo would trace a module's hooks and all of its code, and does not say in which module it has failed."""
+    from torch._dynamo.variables import ConstantVariable, UserFunctionVariable
+    from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable, record_nn_module_stack
+
+    call = UnspecializedNNModuleVariable.call_function
+
+    def call_or_stand_in(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        with listener.inside(self.value) as stand_in:
+            if stand_in is None:
+                return call(self, tx, args, kwargs)
+            arguments = [ConstantVariable.create(stand_in.path), self, *args]
+            with record_nn_module_stack(str(id(self.value)), self.get_nn_module_stack_source(), tx, self.value):
+                return UserFunctionVariable(stand_in.function).call_function(tx, arguments, kwargs)
+
+    return mock.patch.object(UnspecializedNNModuleVariable, "call_function", call_or_stand_in)
 
 
 def _noting_code(listener: Listener) -> contextlib.AbstractContextManager[object]:

@@ -1,7 +1,7 @@
 """Which modules of a model are its blocks."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch.nn import Module
@@ -19,15 +19,21 @@ NamedModule = tuple[str, Module]
 def blocks_of(root: Module, name: str) -> list[NamedModule]:
     """The model's blocks: first those that have norm modules, then others whose code mentions a norm.
 
-    A model without repeated blocks is itself the one block.
+    A model without such repeated blocks is itself the one block, if it has a norm anywhere. Otherwise any repeated
+    module is a block, since its norm may lie in a function that its code does not name. Its trace will tell.
     """
     blocks = list(_blocks(root, name, _has_norm_modules, is_listed=False))
+    blocks += _others(blocks, _blocks(root, name, _may_have_norms, is_listed=False))
+    if not blocks and (_may_have_norms(root) or (mentions_norm(root) and not _is_norm(root))):
+        return list(_blocks(root, name, _test_for(root), is_listed=True))
+    unknown = _others(blocks, _blocks(root, name, _may_hide_a_norm, is_listed=False))
+    counts = collections.Counter(type(block) for _, block in unknown)
+    return blocks + [(path, block) for path, block in unknown if counts[type(block)] > 1]
+
+
+def _others(blocks: Iterable[NamedModule], candidates: Iterable[NamedModule]) -> list[NamedModule]:
     taken = {each for _, block in blocks for each in block.modules()}
-    others = _blocks(root, name, _may_have_norms, is_listed=False)
-    blocks += [(path, block) for path, block in others if taken.isdisjoint(block.modules())]
-    if blocks or not (_may_have_norms(root) or (mentions_norm(root) and not _is_norm(root))):
-        return blocks
-    return list(_blocks(root, name, _test_for(root), is_listed=True))
+    return [(path, block) for path, block in candidates if taken.isdisjoint(block.modules())]
 
 
 def children_with_norms(module: Module, name: str) -> Iterator[NamedModule]:
@@ -53,6 +59,14 @@ def _may_have_norms(module: Module) -> bool:
     if _is_norm(module) or not ([*module.children()] or any(each.ndim > 1 for each in module.parameters())):
         return False
     return any(_is_norm(each) or mentions_norm(each) for each in module.modules())
+
+
+def _may_hide_a_norm(module: Module) -> bool:
+    """Whether it has weights and code of its own. One that has a BatchNorm is taken to need no other norm."""
+    parts = list(module.modules())
+    has_own_code = any(not type(each).__module__.startswith("torch.") for each in parts)
+    has_statistics = any(hasattr(each, "running_mean") for each in parts)
+    return has_own_code and any(each.ndim > 1 for each in module.parameters()) and not has_statistics
 
 
 def _test_for(module: Module) -> _Test:

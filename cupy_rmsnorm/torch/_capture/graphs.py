@@ -2,16 +2,18 @@
 
 import itertools
 import types
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._dispatch.garbage import leaving_no_garbage
-from . import dynamo, modes, sizes, tracing
+from . import dynamo, layer_calls, modes, sizes, tracing
 from .arguments import varying_axes
+from .hooks import HookedModules
 from .inventory import CodeCheck
-from .refusal import Refusal
+from .refusal import FailedInLayer, Refusal
+from .untraced import UntracedLayers
 
 _MOST_TRACES_OF_ALIKE_BLOCKS, _MOST_CANDIDATES = 32, 8
 # When this many graphs have each fixed an axis at another size, the block needs one for every length.
@@ -27,18 +29,29 @@ class BlockGraph:
     def __init__(self, function: types.FunctionType, trace: tracing.Trace, first_bytes: int) -> None:
         self.guards = dynamo.Guards(function)
         self.run = dynamo.traced_code(function, modes.leaving_modes(trace.module.graph, trace.module.forward))
+        self.objections: list[str] = []  # why it may no longer run
+        if trace.calls_modules:
+            self.run = layer_calls.telling_the_block(self.run, self.objections)
         self.code, self.premises, self.findings = trace.code, trace.premises, trace.findings
         self.least_bytes = sizes.least_bytes_of_a_graph(trace.launches_saved, trace.largest_fused / max(first_bytes, 1))
         self.can_run_again, self.fixed_sizes = trace.can_run_again, trace.fixed_sizes
         self.fuses = any(each.is_fused for each in trace.findings)
-        self.objection: str | None = None  # why it may no longer run
+
+
+class KindOfCall(NamedTuple):
+    """Calls of one kind may share a graph, if its guards agree."""
+
+    forward: Callable[..., Any]  # the function that is traced: the block's forward, or what that runs in a checkpoint
+    is_for_replay: bool
+    hooked: HookedModules
+    others: Hashable  # torch's modes, the arguments' types, and the like
 
 
 class CandidateGraphs:
-    """The graphs that may serve one kind of call: in one mode, with arguments of the same types."""
+    """The graphs that may serve one kind of call."""
 
-    def __init__(self, is_for_replay: bool) -> None:
-        self.is_for_replay = is_for_replay
+    def __init__(self, kind: KindOfCall) -> None:
+        self.kind, self.untraced = kind, UntracedLayers()
         self.graphs: list[BlockGraph] = []
         self.refusal: Refusal | None = None  # once there is one, no graph is added
 
@@ -74,13 +87,12 @@ class AlikeBlocks:
 
     def __init__(self, class_name: str, code: CodeCheck) -> None:
         self.code = code  # one for all of them, which is then in the processor's cache
-        self._by_kind: dict[Hashable, CandidateGraphs] = {}
+        self._by_kind: dict[KindOfCall, CandidateGraphs] = {}
         self._name = f"{class_name}_{next(_numbers)}"
         self._traces = 0
 
-    def candidates_for(self, kind_of_call: Hashable, is_for_replay: bool) -> CandidateGraphs:
-        key = kind_of_call, is_for_replay
-        return self._by_kind.get(key) or self._by_kind.setdefault(key, CandidateGraphs(is_for_replay))
+    def candidates_for(self, kind: KindOfCall) -> CandidateGraphs:
+        return self._by_kind.get(kind) or self._by_kind.setdefault(kind, CandidateGraphs(kind))
 
     def add_graph(
         self, candidates: CandidateGraphs, arguments: BlockArguments, given: Sequence[Tensor], cached: Sequence[Tensor]
@@ -90,13 +102,20 @@ class AlikeBlocks:
         candidates.check_room(tensors)
         if self._traces >= _MOST_TRACES_OF_ALIKE_BLOCKS:
             raise Refusal(f"it has been called in more than {_MOST_TRACES_OF_ALIKE_BLOCKS} ways", tries_parts=False)
+        module, kind, lengths = arguments["module"], candidates.kind, given[0].shape[:-1]
+        untraced = candidates.untraced.chosen(module, given[0])
         self._traces += 1
-        module, lengths = arguments["module"], given[0].shape[:-1]
-        function = tracing.new_function(self._name, type(module).forward)
+        function = tracing.new_function(self._name, kind.forward)
         symbolic_axes = [(tensor, varying_axes(tensor, lengths)) for tensor in tensors]
+        request = tracing.Request(symbolic_axes, kind.is_for_replay, kind.hooked, untraced)
         with leaving_no_garbage():  # Dynamo's cycles would keep the block's weights after the model is dropped
-            call = module, arguments["args"], arguments["kwargs"]
-            trace = tracing.trace(function, call, symbolic_axes, candidates.is_for_replay)
+            try:
+                trace = tracing.trace(function, (module, arguments["args"], arguments["kwargs"]), request)
+            except FailedInLayer as refusal:
+                # A step that is replayed can run no Python of a layer's either.
+                if not kind.is_for_replay and candidates.untraced.suspect(module, refusal):
+                    candidates.untraced.chosen(module, given[0])  # it asks for this call to be watched
+                raise
         graph = BlockGraph(function, trace, sizes.bytes_of(given[0]))
         candidates.graphs = [*candidates.graphs, graph]
         return graph

@@ -3,11 +3,12 @@
 import itertools
 import operator
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from torch.nn import Module
 
 from .._dispatch.internals import HOOKS
+from .hooks import Hooks
 from .internals import CHILDREN
 
 _hooks = operator.itemgetter(*HOOKS)
@@ -17,12 +18,9 @@ _NEVER_TRACED = ("reset_parameters", "extra_repr")
 
 
 class Inventory:
-    """A block's modules, hooks and forwards, as they were when it was listed.
+    """A block's modules, hooks and forwards, as they were when it was listed."""
 
-    `is_ours` tells whether a forward that is set on an instance is the one that `patch` put there.
-    """
-
-    def __init__(self, block: Module, is_ours: Callable[[object], bool]) -> None:
+    def __init__(self, block: Module) -> None:
         named = list(block.named_modules())
         below = named[1:]
         self._block, self._block_children = vars(block), dict(_children(vars(block)))
@@ -33,11 +31,11 @@ class Inventory:
         self.code = CodeCheck(_classes_in(module for _, module in named))
         self.modules = [module for _, module in below]
         # The block's own hooks run around its forward, and so outside the graph.
-        self.hooked = next((name for name, module in below if _has_hook(module, is_ours)), None)
+        self.hooks = Hooks(below) or None
         self.layer_index = _layer_index(module for _, module in named)
         shapes = tuple((name, each.shape) for name, each in block.named_parameters())
         # Blocks for which this is equal share their graphs.
-        self.structure: object = tuple(type(module) for _, module in named), shapes, self.code.functions
+        self.structure: object = tuple((name, type(module)) for name, module in named), shapes, self.code.functions
 
     def _find_hooks(self) -> list[bool]:
         return list(map(any, map(_hooks, self._attributes)))
@@ -52,6 +50,7 @@ class Inventory:
             and list(map(_children, self._attributes)) == self._children
             and _children(self._block) == self._block_children
             and self._own_forwards() == self._forwards
+            and (self.hooks is None or self.hooks.hold())
         )
 
 
@@ -92,11 +91,6 @@ def _methods_of(owner: type) -> list[str]:
     names = [name for name in names if "forward" in name or not is_library]
     names = [*dict.fromkeys(["forward", *names, *({"__call__"} & vars(owner).keys())])]
     return [name for name in names if hasattr(getattr(owner, name, None), "__code__")]
-
-
-def _has_hook(module: Module, is_ours: Callable[[object], bool]) -> bool:
-    attributes = vars(module)
-    return any(attributes[name] for name in HOOKS) or ("forward" in attributes and not is_ours(attributes["forward"]))
 
 
 def _layer_index(modules: Iterable[Module]) -> int | None:

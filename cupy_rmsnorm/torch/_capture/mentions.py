@@ -30,7 +30,7 @@ def _mentions_norm(function: object, owner: object) -> bool:
     for each in functions:  # it grows on the way
         if not isinstance(each, types.FunctionType) or len(functions) > _MOST_FUNCTIONS:
             continue
-        words = set(_words_in(each.__code__))
+        words = set(words_in(each.__code__))
         if each.__name__ in _SURE or words & _SURE or (words & _REDUCTIONS and words & _BESIDE_A_REDUCTION):
             return True
         if not (each.__module__ or "").startswith("torch."):
@@ -38,12 +38,12 @@ def _mentions_norm(function: object, owner: object) -> bool:
     return False
 
 
-def _words_in(code: types.CodeType) -> Iterator[str]:
+def words_in(code: types.CodeType) -> Iterator[str]:
     """Names of globals, attributes and keywords, also in the functions that it defines."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _words_in(constant)
+            yield from words_in(constant)
         elif isinstance(constant, tuple):
             yield from (each for each in constant if isinstance(each, str))
 

@@ -1,5 +1,7 @@
 """Why a call runs its block's own forward."""
 
+import contextlib
+
 import torch
 
 
@@ -26,5 +28,16 @@ class Refusal(Exception):
         self.__context__ = None
         return self.with_traceback(None)
 
+    def around_own_forward(self, block: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def confirm(self) -> None:
         """Called once the block's own forward has served the call without raising."""
+
+
+class FailedInLayer(Refusal):
+    """A trace has failed inside the module at `path`. `namespaces` are the globals of the code that it had reached."""
+
+    def __init__(self, reason: str, path: str, namespaces: list[dict[str, object]]) -> None:
+        super().__init__(reason)
+        self.path, self.namespaces = path, namespaces

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,17 +16,19 @@ from torch.nn import Module
 from .._dispatch.internals import constant_under_dynamo
 from .._fusion import inductor
 from .._fusion.driver import fuse
-from .._fusion.internals import example_float, example_of, is_fixed_size
+from .._fusion.internals import dotted_path, example_float, example_of, is_fixed_size
 from .._fusion.log import Finding
 from .._fusion.memory import inputs_memory, written_memory
 from .._fusion.operations import NodeKind, kind_of, launches_kernel, name_of
 from .._fusion.overwriting import keep_inputs_for_backward
-from .._fusion.values import is_tensor, value
-from . import dynamo, modes
+from .._fusion.values import is_tensor, place_of, value
+from . import dynamo, layer_calls, modes
+from .hooks import MOVED_BY_ACCELERATE, HookedModules
 from .internals import HIGHER_ORDER_NAMES
 from .marks import STATE, capturing
 from .premises import CachedAnswer, Premises, ask_cache, is_unchanging
-from .refusal import Refusal
+from .refusal import FailedInLayer, Refusal
+from .untraced import SeenCalls
 
 # Ints that differ between layers, or between steps of decoding. Any other becomes a symbol once it has changed.
 _SYMBOLIC_INTS = r".*\.(layer_idx|cache_index|cumulative_length|cumulative_length_int)$"
@@ -46,6 +48,9 @@ _BLIND_TO_FLOATS = {
 }
 # Every other package takes its eager branches. `kernels` asks only to find the same function in a traceable way.
 _KNOW_OF_THE_TRACE = ("torch", "cupy_rmsnorm", "kernels")
+# An untraced layer is given none of the block's containers. `kernels` notes in a global which module is running, and
+# does so anew for each module that reads it.
+_OUT_OF_A_LAYERS_REACH = ("L['args']", "L['kwargs']", "G['__import_kernels_dot_")
 
 
 class TensorAxis(NamedTuple):
@@ -64,22 +69,40 @@ class Trace:
     launches_saved: int  # over plain `patch`
     largest_fused: int  # the bytes of the largest result of one of our calls, in the call that was traced
     can_run_again: bool  # whether a run that raised has left nothing changed
+    calls_modules: bool  # whether it has nodes of `layer_calls`
     fixed_sizes: dict[TensorAxis, int]  # of the axes that began as symbols, and that the block's code then fixed
+
+
+class Request(NamedTuple):
+    """All that decides a graph, besides the call itself."""
+
+    symbolic_axes: dynamo.SymbolicAxes
+    is_for_replay: bool
+    hooked: HookedModules
+    untraced: Mapping[str, SeenCalls]  # the layers to call as they are, by path
 
 
 class _Tracer:
     """A `dynamo.Listener`, which describes its methods."""
 
-    def __init__(self, symbolic_axes: dynamo.SymbolicAxes, is_for_replay: bool) -> None:
-        self.symbolic_axes, self._is_for_replay = symbolic_axes, is_for_replay
-        self._code: dict[types.CodeType, dict[str, Any]] = {}
+    def __init__(self, block: Module, request: Request) -> None:
+        self._request = request
+        self._modules = {path: module for path, module in block.named_modules() if path}
+        self._paths = {id(module): path for path, module in self._modules.items()}
+        self.code: dict[types.CodeType, dict[str, Any]] = {}
         self._answers: list[CachedAnswer] = []
         self.trace: Trace | None = None
         self.objection: str | None = None
+        self.failed_in: str | None = None  # the path of the module inside which the trace has stopped
+
+    def forget(self) -> None:
+        """Dynamo's cache keeps the tracer, which must keep no tensor and no module."""
+        self.trace, self._request, self._modules = None, self._request._replace(symbolic_axes=()), {}
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         _tracers.append(self)
+        layer_calls.running.layers = self._request.untraced
         try:
             with capturing():
                 yield
@@ -89,8 +112,27 @@ class _Tracer:
     def takes_eager_branches(self, module_name: str) -> bool:
         return module_name.partition(".")[0] not in _KNOW_OF_THE_TRACE
 
+    @contextlib.contextmanager
+    def inside(self, module: Module) -> Iterator[dynamo.StandIn | None]:
+        path, self.failed_in = self._paths.get(id(module)), None  # the block may have caught the last error
+        try:
+            function = self._stand_in_for(path)
+            yield dynamo.StandIn(function, path) if function and path else None
+        except Exception:
+            self.failed_in = self.failed_in or path
+            raise
+
+    def _stand_in_for(self, path: str | None) -> Callable[..., Any] | None:
+        if path in self._request.untraced:
+            if not all(each.startswith(_OUT_OF_A_LAYERS_REACH) for each in dynamo.sources_written()):
+                self.refuse(f"it sets a value before it calls {path}, whose code cannot be traced and may read that")
+            return layer_calls.as_it_is
+        if path in self._request.hooked.recording:
+            return layer_calls.with_recording
+        return layer_calls.past_its_hooks if path in self._request.hooked.bypassed else None
+
     def note_code(self, code: types.CodeType, names: dict[str, Any]) -> None:
-        self._code[code] = names
+        self.code[code] = names
 
     def answers_caches_of(self, module_name: str | None) -> bool:
         return not is_unchanging(module_name)
@@ -119,39 +161,64 @@ class _Tracer:
             self.refuse(refusal.reason)
         return self._answers[-1].answer
 
-    def refuse(self, objection: str) -> NoReturn:
+    def refuse(self, objection: str, node: Node | None = None) -> NoReturn:
         self.objection = self.objection or objection
+        if node is not None:
+            self.failed_in = place_of(node).path
         raise RuntimeError(objection)
 
     def take_graph(self, module: GraphModule, inputs: Sequence[object]) -> None:
         graph = module.graph
-        fixed_sizes = _fixed_sizes(graph, inputs, self.symbolic_axes)
+        fixed_sizes = _fixed_sizes(graph, inputs, self._request.symbolic_axes)
         inductor.take_marks(graph)
-        if dynamo.has_drawn_python_random_numbers():
-            self.refuse("it draws random numbers with Python's `random`")
-        for node in graph.nodes:
-            if kind_of(node) in (NodeKind.UNKNOWN, NodeKind.TRANSFORM):
-                self.refuse(_objection_to(node))
+        self._check_nodes(graph)
+        module_calls = layer_calls.nodes_of(graph)
         is_random = any(kind_of(node) is NodeKind.RANDOM for node in graph.nodes)
-        can_run_again = not (is_random or written_memory(graph.nodes) & inputs_memory(graph))
+        writes_an_input = written_memory(graph.nodes, ignored=module_calls) & inputs_memory(graph)
+        can_run_again = not (is_random or writes_an_input or self._request.hooked.recording)
         # Where an assumption fails, the block's own forward must be able to start afresh.
-        if not can_run_again and any(kind_of(node) is NodeKind.ASSUMPTION for node in graph.nodes):
-            self.refuse("what it does depends on a tensor's values")
+        assumption = next((node for node in graph.nodes if kind_of(node) is NodeKind.ASSUMPTION), None)
+        if assumption and (module_calls or not can_run_again):
+            self.refuse("what it does depends on a tensor's values", assumption)
         launches = sum(map(launches_kernel, graph.nodes))
-        findings = fuse(graph, runs_eagerly=True, is_for_replay=self._is_for_replay)
+        findings = fuse(graph, runs_eagerly=True, is_for_replay=self._request.is_for_replay)
         saved = launches - sum(map(launches_kernel, graph.nodes))
         largest_fused = _largest_fused(graph)
         keep_inputs_for_backward(graph)
         modes.track(graph)
+        layer_calls.bind(graph)
         self.trace = Trace(
             module=GraphModule(module, graph),  # Dynamo's own module would put off writing its code
-            code=[*self._code.items()],
-            premises=Premises(self._code.items(), self._answers),
+            code=[*self.code.items()],
+            premises=Premises(self.code.items(), self._answers),
             findings=findings,
             launches_saved=saved,
             largest_fused=largest_fused,
             can_run_again=can_run_again,
+            calls_modules=bool(module_calls),
             fixed_sizes=fixed_sizes,
+        )
+
+    def _check_nodes(self, graph: Graph) -> None:
+        if dynamo.has_drawn_python_random_numbers():
+            self.refuse("it draws random numbers with Python's `random`")
+        device = self._request.hooked.only_device
+        for node in graph.nodes:
+            if kind_of(node) in (NodeKind.UNKNOWN, NodeKind.TRANSFORM):
+                self.refuse(_objection_to(node), node)
+            if device and is_tensor(node) and value(node).shape and value(node).device != device:
+                self.refuse(MOVED_BY_ACCELERATE)
+        for path in map(dotted_path, dynamo.sources_read() if self._request.untraced else ()):
+            if self._is_state_of_an_untraced_layer(path):
+                self.refuse(f"it reads {path}, which a layer whose code cannot be traced may set")
+
+    def _is_state_of_an_untraced_layer(self, path: str) -> bool:
+        """A graph reads all its inputs first, so it would get the value from before that layer's call."""
+        owner, _, name = path.rpartition(".")
+        if not f"{owner}.".startswith(tuple(f"{each}." for each in self._request.untraced)):
+            return False
+        return owner in self._modules and name in vars(self._modules[owner]) | dict(
+            self._modules[owner].named_buffers()
         )
 
 
@@ -208,16 +275,17 @@ def new_function(name: str, own_forward: Callable[..., Any]) -> types.FunctionTy
 
 
 def trace(
-    function: types.FunctionType,
-    call: tuple[Module, tuple[Any, ...], dict[str, Any]],
-    symbolic_axes: dynamo.SymbolicAxes,
-    is_for_replay: bool,
+    function: types.FunctionType, call: tuple[Module, tuple[Any, ...], dict[str, Any]], request: Request
 ) -> Trace:
     """Nothing of the block runs, and nothing is changed. Raises a Refusal if no graph can stand for the call."""
-    tracer = _Tracer(symbolic_axes, is_for_replay)
+    tracer = _Tracer(call[0], request)
     try:
-        dynamo.trace(function, call, tracer, symbolic_axes, _SYMBOLIC_INTS)
+        dynamo.trace(function, call, tracer, request.symbolic_axes, _SYMBOLIC_INTS)
         assert tracer.trace is not None
         return tracer.trace
+    except Refusal as refusal:
+        if tracer.failed_in and refusal.tries_parts:
+            raise FailedInLayer(refusal.reason, tracer.failed_in, [*tracer.code.values()]) from None
+        raise
     finally:
-        tracer.trace, tracer.symbolic_axes = None, ()  # Dynamo's cache keeps the tracer, which must keep no tensor
+        tracer.forget()

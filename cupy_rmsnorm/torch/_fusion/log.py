@@ -49,10 +49,12 @@ class BlockCalls:
     blocks: int = 0
     fused: int = 0
     unfused: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)  # by reason
+    # Those in which some of the block's parts ran fused, by the reason why it did not run whole.
+    by_parts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     @property
     def calls(self) -> int:
-        return self.fused + self.unfused.total()
+        return self.fused + self.by_parts.total() + self.unfused.total()
 
 
 class FusionLog(dict[Entry, bool]):
@@ -66,6 +68,9 @@ class FusionLog(dict[Entry, bool]):
 
     def calls_of(self, class_name: str, is_part: bool) -> BlockCalls:
         return self.calls_by_class.setdefault(class_name, BlockCalls(is_part))
+
+    def fused_calls_of_parts(self) -> int:
+        return sum(each.fused for each in [*self.calls_by_class.values()] if each.is_part)
 
     def add_refusal(self, class_name: str, reason: str) -> None:
         self[Entry(class_name, class_name, reason)] = False

@@ -67,12 +67,15 @@ _ON_NUMBERS += (torch.sym_not, torch.sym_sum, torch.sym_ite, torch.sym_sqrt, tor
 
 
 _declared_plain: list[object] = []
+_declared_writers: list[object] = [calls.cache_heads]
 _F = TypeVar("_F")
 
 
-def counts_as_plain(function: _F) -> _F:
-    """For a function of ours that a trace writes into the graph, and that changes no value."""
+def counts_as_plain(function: _F, may_write: bool = False) -> _F:
+    """For a function of ours that a trace writes into the graph. It changes no argument, unless it `may_write`."""
     _declared_plain.append(function)
+    if may_write:
+        _declared_writers.append(function)
     return function
 
 
@@ -183,7 +186,7 @@ def written_by(node: Node) -> list[Node]:
     kind, name = operation(node)
     if kind is NodeKind.UNKNOWN or name in _STATISTICS_KEEPERS or internals.operator_writes(node.target):
         return node.all_input_nodes
-    if node.target is calls.cache_heads:
+    if any(node.target is each for each in _declared_writers):
         return node.all_input_nodes
     if "out" in node.kwargs:
         outputs: list[Node] = []
@@ -212,12 +215,6 @@ def widens_its_operands(node: Node) -> bool:
     """Whether it works on float32 copies of any 16-bit operands, as under autocast."""
     example = internals.example_of(node)
     return name_of(node) in autocast.WIDENED and isinstance(example, Tensor) and example.dtype == torch.float32
-
-
-def is_foreign_operator(node: Node) -> bool:
-    """Whether another library has registered it. Its Python code may do anything."""
-    namespace, separator, _ = name_of(node).partition("::")
-    return bool(separator) and namespace not in ("aten", "cupy_rmsnorm")
 
 
 def launches_kernel(node: Node) -> bool:

@@ -17,8 +17,10 @@ from torch.nn import Module
 from .._capture.block import Block
 from .._capture.finding import blocks_of, children_with_norms, is_wrapper
 from .._capture.graphs import AlikeBlocks
+from .._capture.hooks import described
 from .._capture.internals import REPLICATE
 from .._capture.marks import is_block_forward
+from .._capture.own_checkpoints import checkpointed_methods
 from .._decode import loops
 from .._fusion import inductor
 from .._fusion.log import FusionLog
@@ -26,6 +28,11 @@ from .classes import BLOCK, FUSION, ModuleClass, ask_for_fusion, forward_like, k
 from .weak_module import WeakModule, module_of
 
 _numbers = itertools.count()
+_METHODS = "_cupy_rmsnorm_methods"  # the attribute with the names of a block's methods that are parts of it
+_REPLICAS = (
+    "DataParallel ran a new copy of the block in each call, and no graph would outlive such a copy. "
+    "DistributedDataParallel makes none"
+)
 
 
 class Fusion:
@@ -55,12 +62,16 @@ class Fusion:
         """A block that cannot be captured whole has its parts captured: attention, say, beside a router."""
         for path, child in children_with_norms(module, name):
             self._take(child, path, excluded=(), is_part=True)
+        for method in checkpointed_methods(module) if torch.__version__ >= "2.8" else ():  # 2.7 fuses in no checkpoint
+            _install_method(module, method, Block(self, f"{type(module).__name__}'s `{method}`", name, is_part=True))
 
     def _take(self, module: Module, name: str, excluded: Collection[Module], is_part: bool) -> None:
         if isinstance(module, torch.jit.ScriptModule) or BLOCK in vars(module):
             return
         if "forward" in vars(module) and next(keepers_of_forward(module, type(module).forward), None) is None:
-            self.log.add_refusal(type(module).__name__, "its forward has been replaced")
+            self.log.add_refusal(
+                type(module).__name__, f"its forward has been replaced by {described(vars(module)['forward'])}"
+            )
         elif is_wrapper(module) or any(each in excluded for each in module.modules()):
             for path, child in children_with_norms(module, name):
                 self._take(child, path, excluded, is_part)
@@ -92,7 +103,7 @@ def _block_of_a_copy(module: Module) -> Block | None:
     """None if a wrapper has kept this forward after `unpatch`."""
     if (fusion := vars(module).get(FUSION)) is None:
         return None
-    return vars(module).setdefault(BLOCK, Block(fusion, type(module).__name__))  # type: ignore[no-any-return]
+    return vars(module).get(BLOCK) or vars(module).setdefault(BLOCK, Block(fusion, type(module).__name__))  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -115,8 +126,23 @@ def _install(module: Module) -> None:
     vars(module)[REPLICATE] = types.MethodType(_replica, owner)
 
 
-def _without_ours(attributes: dict[str, object]) -> dict[str, object]:
-    kept = {name: value for name, value in attributes.items() if name not in (BLOCK, "__reduce_ex__", REPLICATE)}
+def _install_method(module: Module, name: str, block: Block) -> None:
+    """Has the block serve the calls of that method. A copy of the module starts without it."""
+
+    def method(owner: WeakModule, *args: Any, **kwargs: Any) -> Any:
+        module = module_of(owner)
+        own_method = getattr(type(module), name)
+        if is_dynamo_compiling():
+            return own_method(module, *args, **kwargs)
+        return block.call_function(own_method, module, args, kwargs)
+
+    methods = vars(module)[_METHODS] = (*vars(module).get(_METHODS, ()), name)
+    vars(module)[name] = types.MethodType(method, WeakModule(module, own_attributes=methods))
+
+
+def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
+    ours = (BLOCK, "__reduce_ex__", REPLICATE, _METHODS, *attributes.get(_METHODS, ()))
+    kept = {name: value for name, value in attributes.items() if name not in ours}
     if is_block_forward(kept.get("forward")):
         del kept["forward"]
     return kept
@@ -131,6 +157,8 @@ def _replica(owner: Module | WeakModule) -> Module:
     """DataParallel makes one for every call, which no graph would outlive."""
     module = module_of(owner)
     replica: Module = getattr(type(module), REPLICATE)(module)
+    if block := _block_of_a_copy(module):
+        block.calls.unfused[_REPLICAS] += 1
     replica.__dict__ = _without_ours(vars(replica))
     return replica
 

@@ -42,14 +42,15 @@ class PatchReport:
         """What the pass saw and did not fuse, and each reason for which calls ran a block's own forward."""
         if self.log is None:
             return ()
-        calls = [Entry(name, name, reason) for name, each in self.log.calls_by_class.items() for reason in each.unfused]
+        by_class = self.log.calls_by_class.items()
+        calls = [Entry(name, name, reason) for name, each in by_class for reason in each.by_parts + each.unfused]
         return (*self.log.unfused(), *calls)
 
     @property
     def share_fused(self) -> float:
-        """Of all calls of blocks so far, from 0 to 1. A call that ran by parts, or that you compiled, is not fused."""
-        fused, calls = self._counts()
-        return fused / calls if calls else 0.0
+        """Of all calls of blocks so far, from 0 to 1, those that ran fused, whole or by parts."""
+        whole, by_parts, calls = self._counts()
+        return (whole + by_parts) / calls if calls else 0.0
 
     @property
     def share_replayed(self) -> float:
@@ -57,11 +58,11 @@ class PatchReport:
         steps = None if self.log is None else self.log.steps
         return steps[REPLAYED] / steps.total() if steps else 0.0
 
-    def _counts(self) -> tuple[int, int]:
-        calls_by_class = (
-            [] if self.log is None else [each for each in self.log.calls_by_class.values() if not each.is_part]
-        )
-        return sum(each.fused for each in calls_by_class), sum(each.calls for each in calls_by_class)
+    def _counts(self) -> tuple[int, int, int]:
+        """The calls of blocks that ran fused whole, those that did by parts, and all."""
+        blocks = [each for each in self.log.calls_by_class.values() if not each.is_part] if self.log is not None else []
+        by_parts = sum(each.by_parts.total() for each in blocks)
+        return sum(each.fused for each in blocks), by_parts, sum(each.calls for each in blocks)
 
     def __str__(self) -> str:
         heading = f"Patched {len(self.patched)} norms and left {len(self.left)}."
@@ -78,15 +79,21 @@ class PatchReport:
         return "\n".join([heading, *lines])
 
     def _summary(self, log: FusionLog) -> str:
-        if calls := self._counts()[1]:
-            return f"{self.share_fused:.0%} of {calls:,} block calls ran fused."
+        _, by_parts, calls = self._counts()
+        if calls:
+            of_parts = f", {by_parts:,} of them by parts" if by_parts else ""
+            return f"{self.share_fused:.0%} of {calls:,} block calls ran fused{of_parts}."
         if log.was_compiled:
             return (
                 "The model is compiled, so its calls are not counted, and a graph from Inductor's cache is not shown."
             )
         if log:
             return "Its calls were not counted."
-        return "No block has run yet." if log.calls_by_class else "It has no block with a norm in it to fuse."
+        return (
+            "No block has run yet."
+            if log.calls_by_class
+            else "No block was found: no module in it has a norm that could be fused."
+        )
 
 
 def _grouped(verb: str, entries: Iterable[Entry]) -> Iterator[str]:
@@ -111,13 +118,19 @@ def _about_blocks(log: FusionLog) -> Iterator[str]:
             yield f"  {record.blocks} × {class_name}{', as parts of other blocks' if record.is_part else ''}"
             yield from _entries("fused", fused, class_name)
             yield from _entries("not fused", unfused, class_name)
-            for reason, count in record.unfused.most_common():
-                yield f"    {_calls(count)} ran unfused: {reason}."
+            for reason, _ in (record.by_parts + record.unfused).most_common():
+                yield f"    {_how_they_ran(record.by_parts[reason], record.unfused[reason])}: {reason}."
     shown = {class_name for class_name, record in log.calls_by_class.items() if record.calls}
     for verb, entries in (("fused", fused), ("not fused", unfused)):
         for entry in entries:
             if entry.name.partition(".")[0] not in shown:
                 yield f"  {verb}: {entry.name or entry.class_name}, {entry.note}"
+
+
+def _how_they_ran(by_parts: int, unfused: int) -> str:
+    if not by_parts:
+        return f"{_calls(unfused)} ran unfused"
+    return f"{_calls(by_parts)} ran fused by parts" + (f", and {unfused:,} unfused" if unfused else "")
 
 
 def _calls(count: int) -> str:

@@ -9,6 +9,7 @@ import torch
 
 from ..._help.docstrings import documented
 from ..._spec.options import one_of
+from .._capture.hooks import described
 from .._decode.loops import can_generate
 from .._fusion.log import Entry
 from .._recognise.arithmetic import PatchOptions
@@ -18,7 +19,7 @@ from .patched import Patched, adopt, patched_class, restore
 from .report import PatchReport
 
 _NAMED_LIKE_A_NORM = re.compile(r"(?i)rms|norm(?!al)")
-_MODEL = {"model": "any torch.nn.Module, on the meta device too, or a diffusers pipeline."}
+_MODEL = {"model": "any torch.nn.Module, on the meta device too, or a pipeline of diffusers or transformers."}
 
 
 @documented(
@@ -113,8 +114,12 @@ def unpatch(model: object) -> None:
 def _roots(model: object) -> dict[str, torch.nn.Module]:
     if isinstance(model, torch.nn.Module):
         return {"": model}
+    if any(each.__module__ == "transformers.pipelines.base" for each in type(model).__mro__):
+        held = {"": vars(model).get("model"), "assistant_model": vars(model).get("assistant_model")}
+        return {name: each for name, each in held.items() if isinstance(each, torch.nn.Module)}
     if not isinstance(components := getattr(model, "components", None), Mapping):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module or a diffusers pipeline")
+        kinds = "a torch.nn.Module, or a pipeline of diffusers or transformers"
+        raise TypeError(f"model is a {type(model).__name__}; it must be {kinds}")
     return {name: each for name, each in components.items() if isinstance(each, torch.nn.Module)}
 
 
@@ -141,5 +146,5 @@ def _recognition(module: torch.nn.Module, original: ModuleClass) -> Recognition:
     if next(module.children(), None) is not None:
         return unrecognised(original, "it has submodules")
     if "forward" in vars(module) and next(keepers_of_forward(module, type(module).forward), None) is None:
-        return unrecognised(original, "its forward has been replaced")
+        return unrecognised(original, f"its forward has been replaced by {described(vars(module)['forward'])}")
     return recognise(module, original, at_rest=True)[0]

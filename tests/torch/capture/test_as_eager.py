@@ -84,7 +84,7 @@ def with_attention_backend(m, x, *_):
 
 
 REFUSED = {
-    "checkpoint": (with_checkpoint, "a checkpoint"),
+    "checkpoint": (with_checkpoint, "a gradient checkpoint"),
     "function": (lambda m, x, *_: added(m, Cube.apply(x.tanh())), "an autograd.Function"),
     "numpy": (lambda m, x, *_: added(m, x) * torch.from_numpy(np.random.rand(32)).to(x), "could not be captured"),
     "random": (lambda m, x, *_: added(m, x) * random.random(), "could not be captured"),

@@ -72,7 +72,7 @@ def test_a_block_runs_once_where_dynamo_skips_its_frame(kernel_device, monkeypat
     fused, _, report = pair(lambda m, *given: runs.append(1) or whole(m, *given), kernel_device, layers=1)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     run(fused)
-    assert len(runs) == 1 and "declined to trace" in str(report)
+    assert len(runs) == 1 and "set to skip its forward" in str(report)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot trace the prepared calls")

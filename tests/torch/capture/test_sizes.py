@@ -85,7 +85,7 @@ def test_the_report_counts_calls_and_says_what_to_do(kernel_device):
     run(model)
     text = str(report)
     assert report.share_fused == 11 / 12 and "92% of 12 block calls ran fused" in text and "4 × Block" in text
-    assert "1 call ran unfused: layers.3.a has a hook. Remove it to fuse that block." in text
+    assert f"1 call ran unfused: a has a hook, `<lambda>` of {__name__}, that a graph would skip." in text
     assert "not fused" not in text
 
 

@@ -474,4 +474,4 @@ def test_a_model_whose_only_norm_is_our_function(kernel_device, layers):
 
 def test_a_model_with_no_norm_at_all_is_left_alone():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.GELU()) for _ in range(2)))
-    assert "no block with a norm" in str(ours.patch(model, fuse=True))
+    assert "No block was found" in str(ours.patch(model, fuse=True))

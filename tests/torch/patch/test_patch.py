@@ -367,4 +367,4 @@ def test_a_forward_that_is_bound_on_the_instance(kernel_device, wrap, order):
 def test_a_forward_that_was_replaced_is_left():
     module = torch.nn.RMSNorm(64)
     module.forward = torch.relu
-    assert ours.patch(module).left[0].note == "its forward has been replaced"
+    assert ours.patch(module).left[0].note.startswith("its forward has been replaced by `")
