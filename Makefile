@@ -31,6 +31,7 @@ test-thorough: $(VENV)/.tools
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m thorough
 
 test-downloads: $(VENV)/.tools
+	$(BIN)/python -m pip install --quiet trl
 	$(BIN)/python -m pytest -m download
 
 test-versions: $(TORCH_VERSIONS:%=test-torch-%) $(TRANSFORMERS_VERSIONS:%=test-transformers-%) $(JAX_VERSIONS:%=test-jax-%)

@@ -31,6 +31,7 @@ def environment() -> dict[str, Any]:
         "triton",
         "transformers",
         "diffusers",
+        "bitsandbytes",
         "jax",
         "cudnn",
         "quack",

@@ -8,6 +8,7 @@ from . import (
     chains,
     context,
     decoding,
+    fine_tuning,
     fused_models,
     groups,
     host,
@@ -34,6 +35,7 @@ SECTIONS = {
     "calls": calls.SECTION,
     "decoding_costs": decoding.COSTS_SECTION,
     "decoding": decoding.SECTION,
+    "fine_tuning": fine_tuning.SECTION,
     "projections": projections.SECTION,
     "own_graphs": own_graphs.SECTION,
     # Most sections below use torch's profiler, which can slow every later launch in the same process.
