@@ -12,6 +12,7 @@ from typing import Any
 
 from .harness.race import OURS, STREAM
 from .harness.variants import BOTH, COMPILED, FUSED, LIGER, STOCK
+from .sections import decoding
 from .sections.every import SECTIONS
 from .sections.idioms import CONVNEXT
 from .weak_spots import bars_of, environment_of
@@ -101,6 +102,24 @@ def draw_blocks(results: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def draw_decoding(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = {row["name"]: row["ms"] for row in results["sections"]["decoding"] if row["name"] != decoding.STATIC}
+    colours = {decoding.STOCKS_BEST: "#8d96a3", decoding.REPLAYED: "#d1495b", decoding.WEIGHTS: "black"}
+    figure = Figure(figsize=(11, 4.6), layout="constrained")
+    axes, height = figure.subplots(), 0.85 / len(colours)
+    for number, (name, colour) in enumerate(colours.items()):
+        places = [at + height * (number - 1) for at in range(len(rows))]
+        bars = axes.barh(places, [row[name] for row in rows.values()], height, color=colour, label=name)
+        axes.bar_label(bars, fmt="%.1f", fontsize=8, padding=2)
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.invert_yaxis()
+    axes.set(title=f"generate on an {environment_of(results, 'decoding')['gpu']}", xlabel="milliseconds a token")
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
 def main() -> None:
     results = json.loads(RESULTS.read_text("utf-8"))
     for path in sys.argv[1:]:
@@ -110,6 +129,7 @@ def main() -> None:
         page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
     draw_chart(results, DOCS / "bandwidth.png")
     draw_blocks(results, DOCS / "blocks.png")
+    draw_decoding(results, DOCS / "decoding.png")
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ from torch.nn import Module
 
 from .._dispatch.internals import HOOKS
 
-# What the higher-order operators in Dynamo's graphs stand for.
-HIGHER_ORDER_NAMES = {"tag_activation_checkpoint": "a gradient checkpoint"}
-HIGHER_ORDER_NAMES |= dict.fromkeys(("autograd_function_apply", "FunctionCtx"), "an autograd.Function")
+# What the higher-order operators and the helpers in Dynamo's graphs stand for.
+PLAIN_NAMES = {"tag_activation_checkpoint": "a gradient checkpoint", "_get_data_attr": "a tensor's `.data`"}
+PLAIN_NAMES |= dict.fromkeys(("autograd_function_apply", "FunctionCtx"), "an autograd.Function")
 # The modules of torch's classes that wrap one module: FSDP1's, DDP's, a checkpoint's and a compiled module's.
 WRAPPERS_HOMES = ("torch.distributed", "torch.nn.parallel", "torch._dynamo")
 

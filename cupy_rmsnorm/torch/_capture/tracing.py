@@ -24,7 +24,7 @@ from .._fusion.overwriting import keep_inputs_for_backward
 from .._fusion.values import is_tensor, place_of, value
 from . import dynamo, layer_calls, modes
 from .hooks import MOVED_BY_ACCELERATE, HookedModules
-from .internals import HIGHER_ORDER_NAMES
+from .internals import PLAIN_NAMES
 from .marks import STATE, capturing
 from .premises import CachedAnswer, Premises, ask_cache, is_unchanging
 from .refusal import FailedInLayer, Refusal
@@ -243,8 +243,8 @@ def _largest_fused(graph: Graph) -> int:
 
 
 def _objection_to(node: Node) -> str:
-    plain_words = HIGHER_ORDER_NAMES | {"cupy_rmsnorm::block": "one of te's blocks"}
-    return f"it calls {plain_words.get(name_of(node), name_of(node))}, which a graph cannot repeat exactly"
+    plain_words = PLAIN_NAMES | {"cupy_rmsnorm::block": "one of te's blocks"}
+    return f"it uses {plain_words.get(name_of(node), name_of(node))}, which a graph cannot repeat exactly"
 
 
 _tracers: list[_Tracer] = []  # Dynamo's lock lets only one thread trace

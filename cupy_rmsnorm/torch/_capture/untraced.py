@@ -8,6 +8,7 @@ its results.
 
 import collections
 import contextlib
+import functools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -92,6 +93,7 @@ class Results(NamedTuple):
 
 # What one layer has returned, by `outline_of` its tensors. None stands for a call that a graph cannot make.
 SeenCalls = dict[Hashable, Results | None]
+WatchedCall = dict[str, SeenCalls]  # what one call of a block has shown of its layers, by their paths
 
 
 def tensors_among(args: Sequence[object], kwargs: Mapping[str, object]) -> list[Tensor]:
@@ -110,9 +112,7 @@ class UntracedLayers:
     def __init__(self) -> None:
         self._reasons: dict[type, str] = {}  # why a trace failed inside a layer of that class
         self._namespaces: list[Namespace] = []  # the globals of the code that those traces had reached
-        self._seen: dict[
-            Hashable, list[dict[str, SeenCalls]]
-        ] = {}  # each watched call, by the dtypes that it worked in
+        self._seen: dict[Hashable, list[WatchedCall]] = {}  # by the dtypes that the block was working in
 
     def suspect(self, block: Module, refusal: FailedInLayer) -> bool:
         """Notes where a trace has failed. Returns whether calling that layer as it is has yet to be tried."""
@@ -142,12 +142,27 @@ class UntracedLayers:
         }
         unserved = [path for path, choice in served.items() if choice is None and seen.get(path)]
         if not watched_calls or (unserved and len(watched_calls) < _MOST_WATCHED_CALLS):
-            raise ToBeWatched(
-                {each for paths in choices.values() for each in paths}, self._namespaces, watched_calls.append
-            )
+            watched = {each for paths in choices.values() for each in paths}
+            raise ToBeWatched(functools.partial(self._watching, watched, watched_calls))
         if unserved:
             raise Refusal(self._reasons[type(block.get_submodule(unserved[0]))])
         return {choice: seen[choice] for choice in served.values() if choice}
+
+    @contextlib.contextmanager
+    def _watching(self, paths: set[str], watched_calls: list[WatchedCall], block: Module) -> Iterator[None]:
+        namespaces = [*self._namespaces, *(getattr(type(each).forward, "__globals__", {}) for each in block.modules())]
+        with_state = {id(each): each for each in namespaces if not _is_stateless(each.get("__name__"))}
+        watchers = {path: _Watcher(block, block.get_submodule(path), with_state.values()) for path in paths}
+        with contextlib.ExitStack() as stack:
+            for each in watchers.values():
+                stack.enter_context(each.layer.register_forward_pre_hook(each.before, with_kwargs=True, prepend=True))
+                stack.enter_context(each.layer.register_forward_hook(each.after, with_kwargs=True))
+            try:
+                yield
+            except Exception:  # the trace may have failed for the same fault of this call's, such as a wrong width
+                self._reasons.clear()
+                raise
+        watched_calls.append({path: each.calls for path, each in watchers.items()})
 
 
 def _is_served(calls: SeenCalls | None) -> bool:
@@ -168,25 +183,14 @@ def _ways_out(block: Module, path: str) -> list[str]:
 
 
 class ToBeWatched(Refusal):
-    """This call runs the block's own forward, and `keep` gets what it shows of the layers at those paths."""
+    """This call runs the block's own forward inside `watching(block)`."""
 
-    def __init__(
-        self, paths: set[str], namespaces: list[Namespace], keep: Callable[[dict[str, SeenCalls]], None]
-    ) -> None:
+    def __init__(self, watching: Callable[[Module], contextlib.AbstractContextManager[None]]) -> None:
         super().__init__(WATCHED, tries_parts=False)
-        self._paths, self._namespaces, self._keep = paths, namespaces, keep
+        self._watching = watching
 
-    @contextlib.contextmanager
-    def around_own_forward(self, block: Module) -> Iterator[None]:
-        namespaces = [*self._namespaces, *(getattr(type(each).forward, "__globals__", {}) for each in block.modules())]
-        with_state = {id(each): each for each in namespaces if not _is_stateless(each.get("__name__"))}
-        watchers = {path: _Watcher(block, block.get_submodule(path), with_state.values()) for path in self._paths}
-        with contextlib.ExitStack() as stack:
-            for each in watchers.values():
-                stack.enter_context(each.layer.register_forward_pre_hook(each.before, with_kwargs=True, prepend=True))
-                stack.enter_context(each.layer.register_forward_hook(each.after, with_kwargs=True))
-            yield
-        self._keep({path: each.calls for path, each in watchers.items()})
+    def around_own_forward(self, block: Module) -> contextlib.AbstractContextManager[None]:
+        return self._watching(block)
 
 
 class _Watcher:

@@ -9,7 +9,7 @@ from torch import nn
 
 import cupy_rmsnorm.torch as ours
 
-from ...support.fusing import ADD, Model, assert_as_stock, fusions, needs_fusing, run, uneven
+from ...support.fusing import ADD, Model, assert_as_stock, fusions, inputs, needs_fusing, run, uneven
 
 pytestmark = needs_fusing
 shared = {"scale": 1.0}
@@ -114,3 +114,12 @@ def test_the_same_where_the_block_cannot_start_afresh(kernel_device):
     with pytest.raises(RuntimeError, match=r"another kind of result.*unfused from now on"):
         run(fused, 9)
     assert_as_stock(fused, stock, run, 9)
+
+
+def test_a_call_that_is_itself_at_fault_makes_no_layer_suspect(kernel_device):
+    model = uneven(Model(usual, layers=2), kernel_device, torch.float32)
+    report = ours.patch(model, fuse="always")
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model.layers[0](torch.ones(3, 6, 31, device=kernel_device), *inputs(model)[1:])
+    run(model)
+    assert report.share_fused == 1, str(report)
