@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._dispatch.internals import is_known_without_a_guard
+
 _MIB = 1 << 20
 
 
@@ -52,4 +54,4 @@ def least_bytes_of_a_norm(native: str | None) -> LeastBytes:
 
 def is_surely_small_for_inductor(x: Tensor) -> bool:
     """It adds no guard to the user's graph, so an input of symbolic size counts as large."""
-    return torch.fx.experimental.symbolic_shapes.statically_known_true(x.numel() * x.element_size() < _MIB)
+    return is_known_without_a_guard(x.numel() * x.element_size() < _MIB)

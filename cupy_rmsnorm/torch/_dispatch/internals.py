@@ -168,12 +168,19 @@ def running_node() -> object:
 
 # ---- Tensors and modules.
 
+_CAN_ASK_WITHOUT_A_GUARD = torch.__version__ >= "2.8"
+
 
 def is_plain(tensor: Any) -> bool:
     """Whether the tensor's values lie at its address. Lazy zeros and negations, and wrappers, do not."""
     if type(tensor) not in PLAIN_TYPES:
         return False
     return has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def is_known_without_a_guard(condition: bool) -> bool:
+    """In compiled code, whether it holds for every size that the graph serves. Dynamo cannot ask before torch 2.8."""
+    return _CAN_ASK_WITHOUT_A_GUARD and torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -95,7 +95,7 @@ def _may_suit_the_kernel(tensors: Tensors) -> bool:
         return False
     has_many_rows = math.prod(x.shape[:-1]) > MOST_ROWS
     if is_compiling:  # a guard on a symbolic count would compile the user's code twice
-        has_many_rows = torch.fx.experimental.symbolic_shapes.statically_known_true(has_many_rows)
+        has_many_rows = internals.is_known_without_a_guard(has_many_rows)
     return not (has_many_rows or is_cast_by_autocast(tensors))
 
 
