@@ -328,7 +328,7 @@ def _noting_code(listener: Listener) -> contextlib.AbstractContextManager[object
 def _answering_cached_calls(listener: Listener) -> contextlib.AbstractContextManager[object]:
     """Dynamo would trace through `functools.lru_cache`, and so run on every call what eager code runs once."""
     from torch._dynamo.variables import ConstantVariable
-    from torch._dynamo.variables.functions import WrapperUserFunctionVariable, WrapperUserMethodVariable
+    from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
     call = WrapperUserFunctionVariable.call_function
 
@@ -336,7 +336,7 @@ def _answering_cached_calls(listener: Listener) -> contextlib.AbstractContextMan
         function = self.wrapper_obj
         if not (hasattr(function, "cache_info") and listener.answers_caches_of(function.__module__)):
             return call(self, tx, args, kwargs)
-        is_method = isinstance(self, WrapperUserMethodVariable)
+        is_method = hasattr(self, "obj")  # in later versions, its object is among the arguments
         if is_method or not all(each.is_python_constant() for each in (*args, *kwargs.values())):
             return listener.cached_answer(function, None, {})
         constants = [each.as_python_constant() for each in args]
