@@ -11,13 +11,13 @@ from torch.fx import Node
 from .._recognise.agreement import agree
 from .checks import inputs_of
 from .internals import example_of, example_size
-from .operations import widens_its_operands
+from .operations import name_of, widens_its_operands
 from .rewrite import Rewrite, RewriteRefused, Rows
 from .values import Value, is_tensor, remember, value
 
 # By the item size of the narrowest tensor. Eager code rounds a 16-bit gradient at every step, and the kernels once.
 _GRADIENT_ERRORS = {2: 0.03, 4: 1e-4, 8: 1e-9}
-# cuBLAS may round partial sums to 16 bits, or its operands to TF32. A wrong guess is off by about 1.
+# `_linear` rounds each term of a sum, and cuBLAS may round partial sums. A wrong guess is off by about 1.
 _ERROR_OF_PRODUCTS = 0.02
 # The least and the largest size of a row's elements. Their squares, and their gradients, stay in range.
 _SIZES, _SIZES_OF_FLOAT16 = (1e-9, 1e3), (1e-3, 30.0)
@@ -153,6 +153,14 @@ def _evaluated(node: Node, known: Mapping[Node, Any]) -> Any:
     if widens_its_operands(node):  # a probe runs without autocast
         known = {each: known[each].float() if is_tensor(each) else known[each] for each in node.all_input_nodes}
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
+    if name_of(node) == "linear":
+        return _linear(*args, **kwargs)
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return node.target(*args, **kwargs)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Of a few rows, without cuBLAS. Torch would keep a workspace of 32 MiB for the probe's thread, for good."""
+    sums = torch.stack([(weight * row).sum(-1, dtype=torch.float32) for row in input.reshape(-1, input.shape[-1])])
+    return (sums if bias is None else sums + bias).to(input.dtype).view(*input.shape[:-1], -1)
