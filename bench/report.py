@@ -115,6 +115,7 @@ def draw_decoding(results: dict[str, Any], path: Path) -> None:
         axes.bar_label(bars, fmt="%.1f", fontsize=8, padding=2)
     axes.set_yticks(range(len(rows)), list(rows))
     axes.invert_yaxis()
+    axes.margins(x=0.08)
     axes.set(title=f"generate on an {environment_of(results, 'decoding')['gpu']}", xlabel="milliseconds a token")
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)

@@ -109,7 +109,7 @@ def _qlora(layers: Layers, device: str = "cuda") -> dict[str, Any]:
     def loaded(folder: str) -> Any:
         torch.manual_seed(0)
         model = transformers.AutoModel.from_pretrained(
-            folder, quantization_config=quantization, device_map={"": device}, dtype=torch.bfloat16
+            folder, quantization_config=quantization, device_map={"": device}, dtype=torch.bfloat16, use_kernels=False
         )
         model = peft.prepare_model_for_kbit_training(model, gradient_checkpointing_kwargs=_NOT_REENTRANT)
         return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", r=16)).train()

@@ -72,20 +72,16 @@ class Block:
     def __reduce__(self) -> tuple[object, ...]:
         return Block, (self.fusion, self.class_name, self.name, self.is_part)
 
-    def call(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Stands for the block's forward."""
-        forward = type(module).forward
-        if is_grad_enabled() and (place := _place_of_wrapped(forward)) is not None:
-            inner = functools.partial(self._call_as, forward.__wrapped__)  # type: ignore[attr-defined]
-            return own_checkpoints.around(forward, place, inner)(module, *args, **kwargs)
-        return self.call_function(forward, module, args, kwargs)
-
-    def _call_as(self, forward: Forward, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call_function(forward, module, args, kwargs)
-
-    def call_function(self, forward: Forward, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Stands for `forward(module, *args, **kwargs)`."""
+    def call(
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Forward | None = None
+    ) -> Any:
+        """Stands for `forward(module, *args, **kwargs)`. By default that is the forward of the module's class."""
         has_grad_mode = is_grad_enabled()
+        if forward is None:
+            forward = type(module).forward
+            if has_grad_mode and (place := _place_of_wrapped(forward)) is not None:
+                inner = functools.partial(self._call_wrapped, forward.__wrapped__)  # type: ignore[attr-defined]
+                return own_checkpoints.around(forward, place, inner)(module, *args, **kwargs)
         if has_grad_mode and (checkpoint := checkpoints.current()):
             return self._call_in_checkpoint(forward, {"module": module, "args": args, "kwargs": kwargs}, checkpoint)
         # A small call of a small block has only a few microseconds to spare, so it is told before anything else.
@@ -102,6 +98,9 @@ class Block:
         except Refusal as raised:
             refusal = raised.without_frames()
         return self._call_own_forward(forward, given, refusal)
+
+    def _call_wrapped(self, forward: Forward, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(module, args, kwargs, forward)
 
     def _call_graph(self, forward: Forward, given: BlockArguments) -> Any:
         """Raises a Refusal, with nothing changed, if the block's own forward must answer."""

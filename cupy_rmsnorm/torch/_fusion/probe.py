@@ -154,7 +154,7 @@ def _evaluated(node: Node, known: Mapping[Node, Any]) -> Any:
         known = {each: known[each].float() if is_tensor(each) else known[each] for each in node.all_input_nodes}
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
     if name_of(node) == "linear":
-        return _linear(*args, **kwargs)
+        return _linear(*args, **kwargs)  # type: ignore[arg-type]
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)
     return node.target(*args, **kwargs)

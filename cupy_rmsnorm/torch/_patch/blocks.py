@@ -134,7 +134,7 @@ def _install_method(module: Module, name: str, block: Block) -> None:
         own_method = getattr(type(module), name)
         if is_dynamo_compiling():
             return own_method(module, *args, **kwargs)
-        return block.call_function(own_method, module, args, kwargs)
+        return block.call(module, args, kwargs, own_method)
 
     methods = vars(module)[_METHODS] = (*vars(module).get(_METHODS, ()), name)
     vars(module)[name] = types.MethodType(method, WeakModule(module, own_attributes=methods))

@@ -14,6 +14,7 @@ from .._decode.loops import can_generate
 from .._fusion.log import Entry
 from .._recognise.arithmetic import PatchOptions
 from .._recognise.recognition import Recognition, recognise, unrecognised
+from . import hub_kernels
 from .classes import FUSION, ModuleClass, become, keepers_of_forward
 from .patched import Patched, adopt, patched_class, restore
 from .report import PatchReport
@@ -62,6 +63,8 @@ def patch(
     roots = _roots(model)
     excluded = _excluded(roots, [exclude] if isinstance(exclude, str) else list(exclude))
     unpatch(model)
+    if fuse:
+        hub_kernels.switch_off([module for _, module in _named_modules(roots)], excluded)
     patched, left = _patch_norms(roots, settings, excluded)
     if not fuse:
         return PatchReport(patched, left)
@@ -102,13 +105,15 @@ def _patch_norms(
 @documented(_MODEL)
 def unpatch(model: object) -> None:
     """Undoes `patch`, in place."""
-    for _, module in _named_modules(_roots(model)):
+    modules = [module for _, module in _named_modules(_roots(model))]
+    for module in modules:
         if isinstance(module, Patched):
             restore(module)
         elif FUSION in vars(module):
             from . import blocks
 
             blocks.restore(module)
+    hub_kernels.switch_on_again(modules)
 
 
 def _roots(model: object) -> dict[str, torch.nn.Module]:

@@ -240,7 +240,7 @@ def test_qlora(kernel_device, tmp_path, bits):
     def loaded():
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            tmp_path, quantization_config=quantization, device_map={"": kernel_device}, dtype=BF16
+            tmp_path, quantization_config=quantization, device_map={"": kernel_device}, dtype=BF16, use_kernels=False
         )
         model = peft.prepare_model_for_kbit_training(model, gradient_checkpointing_kwargs={"use_reentrant": False})
         config = peft.LoraConfig(target_modules="all-linear", r=4, lora_dropout=0.1, init_lora_weights=False)
