@@ -43,7 +43,8 @@ def test_the_published_sections_pass_the_check_but_for_those_known_to_miss():
     sections = json.loads(report.RESULTS.read_text("utf-8"))["sections"]
     assert sections.keys() == jobs.SECTIONS.keys()
     failing = {name for name in sections if __main__.main([name, "--check", "--load", str(report.RESULTS)])}
-    assert failing == set("host fusions mxfp8 group_norm context calls decoding_costs decoding mlp census".split())
+    of_kernels = {"fusions", "mxfp8", "group_norm", "context", "mlp"}
+    assert failing == of_kernels | {"host", "calls", "decoding_costs", "decoding", "census"}
 
 
 def test_a_section_from_a_later_run_is_published_with_its_own_gpu():
