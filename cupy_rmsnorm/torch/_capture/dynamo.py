@@ -100,9 +100,14 @@ def trace(
         stack.enter_context(pinned_settings(symbolic_ints))
         stack.enter_context(listener.listening())
         stack.enter_context(_kept_quiet())
-        for patch in (_calling_as_eager, _noting_code, _answering_cached_calls, _changing_example_arguments):
+        for patch in (
+            _calling_as_eager,
+            _standing_in_for_modules,
+            _noting_code,
+            _answering_cached_calls,
+            _changing_example_arguments,
+        ):
             stack.enter_context(patch(listener))
-        stack.enter_context(_standing_in_for_modules(listener))
         stack.enter_context(_logging_once_at_once())
         for tensor, axes in symbolic_axes:
             stack.enter_context(_with_symbolic_axes(tensor, axes))

@@ -28,7 +28,7 @@ from .internals import PLAIN_NAMES
 from .marks import STATE, capturing
 from .premises import CachedAnswer, Premises, ask_cache, is_unchanging
 from .refusal import FailedInLayer, Refusal
-from .untraced import SeenCalls
+from .untraced import SeenCalls, attribute_names
 
 # Ints that differ between layers, or between steps of decoding. Any other becomes a symbol once it has changed.
 _SYMBOLIC_INTS = r".*\.(layer_idx|cache_index|cumulative_length|cumulative_length_int)$"
@@ -208,18 +208,21 @@ class _Tracer:
                 self.refuse(_objection_to(node), node)
             if device and is_tensor(node) and value(node).shape and value(node).device != device:
                 self.refuse(MOVED_BY_ACCELERATE)
-        for path in map(dotted_path, dynamo.sources_read() if self._request.untraced else ()):
-            if self._is_state_of_an_untraced_layer(path):
-                self.refuse(f"it reads {path}, which a layer whose code cannot be traced may set")
+        if self._request.untraced and (name := next(self._state_read_from_untraced_layers(), None)):
+            self.refuse(f"it reads `{name}`, which a layer whose code cannot be traced may set")
 
-    def _is_state_of_an_untraced_layer(self, path: str) -> bool:
-        """A graph reads all its inputs first, so it would get the value from before that layer's call."""
-        owner, _, name = path.rpartition(".")
-        if not f"{owner}.".startswith(tuple(f"{each}." for each in self._request.untraced)):
-            return False
-        return owner in self._modules and name in vars(self._modules[owner]) | dict(
-            self._modules[owner].named_buffers()
-        )
+    def _state_read_from_untraced_layers(self) -> Iterator[str]:
+        """A graph reads all its inputs first, so it would get the values from before those layers' calls."""
+        layers = self._request.untraced
+        for path in map(dotted_path, dynamo.sources_read()):
+            owner, _, name = path.rpartition(".")
+            is_inside_one = any(owner == each or owner.startswith(f"{each}.") for each in layers)
+            if is_inside_one and owner in self._modules and name in attribute_names(self._modules[owner]):
+                yield path
+        # This block's layers may not have run yet, and then lack what the watched ones were given by their first call.
+        added = {name for calls in layers.values() for each in calls.values() if each for name in each.new_attributes}
+        for code in self.code:
+            yield from added.intersection(each for each in (*code.co_names, *code.co_consts) if isinstance(each, str))
 
 
 def _fixed_sizes(graph: Graph, inputs: Sequence[object], symbolic_axes: dynamo.SymbolicAxes) -> dict[TensorAxis, int]:

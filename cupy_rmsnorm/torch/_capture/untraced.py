@@ -54,6 +54,7 @@ class Results(NamedTuple):
 
     items: tuple[RowResult | None, ...]
     is_tuple: bool
+    new_attributes: frozenset[str] = frozenset()  # the names of those that the call gave the layer or a part of it
 
     @classmethod
     def of(cls, returned: Any, tensors: Sequence[Tensor]) -> "Results | None":
@@ -203,6 +204,7 @@ class _Watcher:
 
     def before(self, layer: Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         if threading.get_ident() == self._thread:
+            self._attributes = _attributes_of(layer)
             self._state = list(_values_in(self._surroundings, _DEPTH_OF_STATE))
 
     def after(self, layer: Module, args: Sequence[object], kwargs: Mapping[str, object], returned: object) -> None:
@@ -212,8 +214,20 @@ class _Watcher:
         changes_nothing = len(state) == len(self._state) and all(map(operator.is_, state, self._state))
         is_served = changes_nothing and all(map(_is_passed_whole, (*args, *kwargs.values())))
         results = Results.of(returned, tensors) if is_served else None
+        if results is not None:
+            added = _attributes_of(layer) - self._attributes
+            results = results._replace(new_attributes=frozenset(name for _, name in added))
         if self.calls.setdefault(outline_of(tensors), results) != results:
             self.calls[outline_of(tensors)] = None
+
+
+def _attributes_of(layer: Module) -> set[tuple[Module, str]]:
+    return {(each, name) for each in layer.modules() for name in attribute_names(each)}
+
+
+def attribute_names(module: Module) -> list[str]:
+    """Of what its forward may set: all but its parameters and its children."""
+    return [*vars(module), *dict(module.named_buffers(recurse=False))]
 
 
 def is_watcher(hook: object) -> bool:

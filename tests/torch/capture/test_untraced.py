@@ -54,6 +54,11 @@ def _sets_its_scale(m, y, x):
     return y
 
 
+def _adds_an_attribute(m, y, x):
+    m.extra = y.detach().mean()
+    return y
+
+
 def _sets_a_global(m, y, x):
     shared["scale"] = y.detach().mean()
     return y
@@ -71,6 +76,7 @@ def _fills_a_list(m, x, *_):
 
 UNSAFE = {
     "the block reads what the layer sets": (_sets_its_scale, lambda m, x, *_: usual(m, x) * m.a.scale),
+    "the same before it exists": (_adds_an_attribute, lambda m, x, *_: usual(m, x) * getattr(m.a, "extra", 1.0)),
     "the same through a global": (_sets_a_global, lambda m, x, *_: usual(m, x) * shared["scale"]),
     "the layer reads what the block sets": (lambda m, y, x: y * m.scale, _tells_the_layer),
     "the layer fills a list": (lambda m, y, x, found: found.append(y) or y, _fills_a_list),

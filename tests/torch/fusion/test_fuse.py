@@ -48,7 +48,7 @@ EXPECTED = {
     "Qwen3": {ROTATION: 2, SWIGLU: 1, FORK: 1, ADD: 1},
     "Gemma3": {ROTATION: 2, "a gated activation, gelu": 1, FORK: 2, AFTER: 2},
     "Olmo2": {ROTATION: 2, SWIGLU: 1, AFTER: 2},
-    "Qwen3Next": {ROTATION: 2, "a gated activation, sigmoid": 1},  # its router's loop cannot be captured
+    "Qwen3Next": {ROTATION: 2, "a gated activation, sigmoid": 1, SWIGLU: 1, FORK: 1, ADD: 1},
     "Flux": {ROTATION: 6, MODULATION: 5, GATED_ADD: 2, FORK: 3, LAST_GATED_ADD: 2},
     "Wan": {ROTATION: 2, MODULATION: 2, GATED_ADD: 1, ADD: 1, FORK: 1, "casts": 1, LAST_GATED_ADD: 1},
     "QwenImage": {ROTATION: 4, MODULATION: 4, GATED_ADD: 2, FORK: 2, LAST_GATED_ADD: 1},
@@ -70,9 +70,9 @@ def test_models(kernel_device, family):
     for length in (6, 10) if family == "Flux" else (6,):
         assert_as_stock(fused, stock, run, length)
     assert fusions(report) == EXPECTED[family], str(report)
-    assert all(entry.note in str(report) for entry in report.fused + report.unfused) and report.share_fused == (
-        family != "Qwen3Next"
-    )
+    assert all(entry.note in str(report) for entry in report.fused + report.unfused)
+    # One call is watched, since its loop over the experts cannot be traced.
+    assert report.share_fused == (0.5 if family == "Qwen3Next" else 1)
 
 
 def four_products(m, x, cos, sin):
