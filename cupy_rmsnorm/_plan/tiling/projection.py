@@ -9,10 +9,12 @@ from ..tile import GpuLimits, Tile
 from .workload import ceil_power_of_two
 
 _PANEL_ROWS, _PANEL_LANES = 8, 4  # as in kernels_cu/decode/products.cuh
-# The first leaves each thread 128 registers. A second wave of blocks costs much: 4096 -> 4096 takes 10.6 with one, and
+# This leaves each thread 128 registers. A second wave of blocks costs much: 4096 -> 4096 takes 10.6 with one wave, and
 # 12.5 with twice the warps for each panel.
-# The second is for threads that hold little. It takes 5120 -> 5120 from 18 to 14.
-_WARPS_PER_SM, _LIGHT_WARPS_PER_SM = 16, 24
+_WARPS_PER_SM = 16
+# Threads that hold only one panel need fewer registers, so more of them fit. 5120 -> 5120 takes 14 with this many, and
+# 18 with 16.
+_LIGHT_WARPS_PER_SM = 24
 _MOST_SHARED_BYTES = 44 << 10  # of the 48 KB that a kernel may declare. The norm's sums take the rest
 _SMALL_NORM = 4096  # elements, in all its rows
 _MOST_HELD = 32  # of the norm's elements, by a thread
@@ -63,15 +65,16 @@ class ProjectionTile(NamedTuple):
     def early_blocks(self, work: ProjectionWork) -> int:
         """The first wave prefetches its first span while the kernel before it ends.
 
-        1024 -> 151936 takes 69 so, and 75 if every block prefetches. Prefetching further spans costs up to 60%.
+        With that, 1024 -> 151936 takes 69, and 75 if every block prefetches. Prefetching more spans costs up to 60%.
         """
         return work.gpu.sm_count * self.blocks_per_sm if work.gpu.dependent_launch else 0
 
     def claims_registers(self, work: ProjectionWork) -> bool:
-        """Whether it takes more than it needs, so that an SM holds no more than `blocks_per_sm` blocks.
+        """Whether it takes more registers than it needs, so that an SM holds only `blocks_per_sm` blocks.
 
         The next kernel's blocks would otherwise start wherever there is room, and so be dealt out unevenly. An MLP of
-        4096 -> 14336 with 8 rows takes 85 with the claim and 105 without. Many waves even out: a head takes 82 and 69.
+        4096 -> 14336 with 8 rows takes 85 with the claim and 105 without. Many waves even out by themselves, and
+        the claim then only costs: a head takes 82 with it and 69 without.
         """
         is_one_wave = self.blocks(work) <= work.gpu.sm_count * self.blocks_per_sm
         return work.gpu.dependent_launch and (is_one_wave or work.is_gated)
@@ -95,14 +98,14 @@ class ProjectionTile(NamedTuple):
 
 
 def projection_tile(work: ProjectionWork) -> ProjectionTile | None:
-    """The smallest block that fits. None if a norm of its own would be faster, or cuBLAS's product."""
+    """The smallest block that fits. None if it is faster to launch the norm apart, or to leave the rest to cuBLAS."""
     return next((tile for tile in _candidates(work) if _fits(tile, work)), None)
 
 
 def _candidates(work: ProjectionWork) -> list[ProjectionTile]:
     """Blocks of 8 and of 16 warps."""
     # Two panels share each load of the rows, as a gate's two matrices do already. 14336 -> 4096 with 16 rows takes 30
-    # so, and 39 with one.
+    # with two panels, and 39 with one.
     has_many_rows = work.most_rows > (8 if work.has_tensor_cores else 2)
     panels = 2 if has_many_rows and not work.is_gated else 1
     warps = _warps_of_a_team(work, panels)

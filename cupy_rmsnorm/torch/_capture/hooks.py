@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
+from .._decode.eligibility import is_recording_hook
 from .._dispatch.internals import HOOKS
 from . import internals
 from .marks import is_block_forward
@@ -21,15 +22,28 @@ from .refusal import Refusal
 from .untraced import WATCHED, is_watcher
 
 _hooks = operator.itemgetter(*HOOKS)
-_RECORDING_HOME = "transformers.utils.output_capturing"
 _ACCELERATES_HOME = "accelerate.hooks"
-_accelerates_settings = operator.attrgetter(
-    "_old_forward", "_hf_hook", *(f"_hf_hook.{name}" for name in ("execution_device", "offload", "no_grad"))
+MOVED_BY_ACCELERATE = "accelerate's hooks move tensors between devices inside it"
+
+
+class _Alignment(NamedTuple):
+    """What accelerate's wrapper of one module does."""
+
+    forward: Any  # that it wraps
+    hook: object
+    device: torch.device | str | int | None  # to which it moves the arguments
+    offloads: bool
+    has_no_grad: bool
+
+
+# An `_Alignment`'s fields as a plain tuple, which is quick enough to read in every call.
+_read_alignment = operator.attrgetter(
+    "_old_forward", "_hf_hook", "_hf_hook.execution_device", "_hf_hook.offload", "_hf_hook.no_grad"
 )
 
 
 class HookedModules(NamedTuple):
-    """What a trace must know of them, for one call. Both have paths below the block."""
+    """What a trace must know of the modules with hooks, for one call. It names each by its path below the block."""
 
     bypassed: frozenset[str]  # those whose own forward is traced in place of a call
     recording: tuple[str, ...]  # those of them whose hooks want this call's output
@@ -52,7 +66,7 @@ class _RecordingHook(NamedTuple):
 
 
 class Hooks:
-    """Those of some modules, as they were when this was made. It is false if they have none."""
+    """The hooks and wrappers of some modules, as they were when this was made. It is false if there are none."""
 
     def __init__(self, named: Iterable[tuple[str, Module]]) -> None:
         hooked = {path: module for path, module in named if any(_hooks(vars(module))) or _wrapper_of(module)}
@@ -61,13 +75,13 @@ class Hooks:
         self._attributes = [vars(module) for module in hooked.values() if any(_hooks(vars(module)))]
         self._hooks = [tuple(map(dict, _hooks(each))) for each in self._attributes]
         self._wrapped = [module for module in hooked.values() if _is_accelerates(module)]
-        self._settings = list(map(_accelerates_settings, self._wrapped))
-        self._devices = [torch.device(each) for each in {device for _, _, device, _, _ in self._settings} - {None}]
+        self._alignments = [_Alignment(*_read_alignment(module)) for module in self._wrapped]
+        self._devices = {torch.device(each.device) for each in self._alignments if each.device is not None}
         self._recording = [
             _RecordingHook.of(path, hook)
             for path, module in hooked.items()
             for hook in internals.forward_hooks(module)
-            if _is_recording(hook)
+            if is_recording_hook(hook)
         ]
 
     def __bool__(self) -> bool:
@@ -75,10 +89,10 @@ class Hooks:
 
     def hold(self) -> bool:
         try:
-            settings = list(map(_accelerates_settings, self._wrapped))
+            alignments = list(map(_read_alignment, self._wrapped))
         except AttributeError:  # accelerate has taken its hook away
             return False
-        return list(map(_hooks, self._attributes)) == self._hooks and settings == self._settings
+        return list(map(_hooks, self._attributes)) == self._hooks and alignments == self._alignments
 
     def for_call_on(self, device: torch.device) -> HookedModules:
         """Raises a Refusal if a graph cannot stand for them."""
@@ -91,7 +105,6 @@ class Hooks:
 
 
 NO_HOOKS = HookedModules(frozenset(), (), None)
-MOVED_BY_ACCELERATE = "accelerate's hooks move tensors between devices inside it"
 
 
 def _is_same_device(named: torch.device, device: torch.device) -> bool:
@@ -107,10 +120,6 @@ def _wrapper_of(module: Module) -> object:
     return None if is_block_forward(forward) else forward
 
 
-def _is_recording(hook: object) -> bool:
-    return getattr(hook, "__globals__", {}).get("__name__") == _RECORDING_HOME
-
-
 def _is_accelerates(module: Module) -> bool:
     """Whether its forward is accelerate's, with the hook that aligns devices and no other."""
     wrapper, hook = getattr(_wrapper_of(module), "func", None), vars(module).get("_hf_hook")
@@ -120,7 +129,7 @@ def _is_accelerates(module: Module) -> bool:
 
 def _objection_to(path: str, module: Module) -> str | None:
     forward_hooks, *other_kinds = _hooks(vars(module))
-    others = [hook for hook in forward_hooks.values() if not _is_recording(hook)]
+    others = [hook for hook in forward_hooks.values() if not is_recording_hook(hook)]
     if others := [*others, *(hook for hooks in other_kinds for hook in hooks.values())]:
         if all(map(is_watcher, others)):  # of a block that this one is a part of
             return WATCHED
@@ -130,13 +139,14 @@ def _objection_to(path: str, module: Module) -> str | None:
     if (wrapper := _wrapper_of(module)) is None:
         return None
     if _is_accelerates(module):
-        inner, hook, _, offloads, has_no_grad = _accelerates_settings(module)
-        if offloads:
+        alignment = _Alignment(*_read_alignment(module))
+        if alignment.offloads:
             return "accelerate offloads its weights, and loads each only for the call of its own module"
+        inner = alignment.forward
         is_own = getattr(inner, "__func__", None) is type(module).forward and inner.__self__ is module
-        if not has_no_grad and (is_own or is_block_forward(inner)):
+        if not alignment.has_no_grad and (is_own or is_block_forward(inner)):
             return None
-        wrapper = hook if has_no_grad else inner
+        wrapper = alignment.hook if alignment.has_no_grad else inner
     return f"the forward of {path} has been replaced by {described(wrapper)}"
 
 

@@ -14,8 +14,12 @@ from .reasons import NotReplayed
 
 OLDEST_TRANSFORMERS = (5, 17)
 _CACHES_HOME = "transformers.cache_utils"
-# Its hooks stay on a model that has once returned hidden states. They do nothing unless a call asks for those.
-_OUTPUT_HOOKS_HOME = "transformers.utils.output_capturing"
+_RECORDING_HOME = "transformers.utils.output_capturing"
+
+
+def is_recording_hook(hook: object) -> bool:
+    """Transformers leaves such hooks on a model that has once returned hidden states. They act only if a call asks."""
+    return getattr(hook, "__globals__", {}).get("__name__") == _RECORDING_HOME
 
 
 def cache_among(values: Iterable[object]) -> Any:
@@ -65,7 +69,7 @@ def check_model(model: Any) -> None:
 
 def _check_module(name: str, module: Module) -> None:
     for hook in internals.forward_hooks(module):
-        if getattr(hook, "__module__", None) != _OUTPUT_HOOKS_HOME:
+        if not is_recording_hook(hook):
             raise NotReplayed(f"{name} has a hook, and a replay would not call it")
     if internals.is_compiled(module):
         raise NotReplayed(f"{name} is compiled with torch.compile")

@@ -103,7 +103,7 @@ def _block_of_a_copy(module: Module) -> Block | None:
     """None if a wrapper has kept this forward after `unpatch`."""
     if (fusion := vars(module).get(FUSION)) is None:
         return None
-    return vars(module).get(BLOCK) or vars(module).setdefault(BLOCK, Block(fusion, type(module).__name__))  # type: ignore[no-any-return]
+    return vars(module).setdefault(BLOCK, Block(fusion, type(module).__name__))  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -157,7 +157,7 @@ def _replica(owner: Module | WeakModule) -> Module:
     """DataParallel makes one for every call, which no graph would outlive."""
     module = module_of(owner)
     replica: Module = getattr(type(module), REPLICATE)(module)
-    if block := _block_of_a_copy(module):
+    if block := vars(module).get(BLOCK) or _block_of_a_copy(module):
         block.calls.unfused[_REPLICAS] += 1
     replica.__dict__ = _without_ours(vars(replica))
     return replica
