@@ -67,7 +67,8 @@ def _race(layers: Layers, stock: Any, models: dict[str, Any], device: str) -> di
     for name, model in models.items():
         _step(model, tokens)
         for found, right in zip(_step(model, tokens), wanted, strict=True):
-            assert (found - right).float().norm() < 0.05 * right.float().norm(), f"{name} is wrong"
+            error = (found - right).float().norm() / right.float().norm()
+            assert error < 0.05, f"{name} differs from stock by {error:.3f}"
     times = elapsed_turns(
         {name: functools.partial(_step, each, tokens) for name, each in {STOCK: stock, **models}.items()}, 9
     )
@@ -106,18 +107,18 @@ def _qlora(layers: Layers, device: str = "cuda") -> dict[str, Any]:
         bnb_4bit_compute_dtype=torch.bfloat16,
     )
 
-    def loaded(folder: str) -> Any:
-        torch.manual_seed(0)
+    # transformers copies weights to the GPU from other threads, which use the default stream, so loading uses it too.
+    default_stream = torch.cuda.default_stream() if device == "cuda" else None
+    with tempfile.TemporaryDirectory() as folder, torch.cuda.stream(default_stream):
+        layers.built(device).save_pretrained(folder)
         model = transformers.AutoModel.from_pretrained(
             folder, quantization_config=quantization, device_map={"": device}, dtype=torch.bfloat16, use_kernels=False
         )
         model = peft.prepare_model_for_kbit_training(model, gradient_checkpointing_kwargs=_NOT_REENTRANT)
-        return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", r=16)).train()
-
-    with tempfile.TemporaryDirectory() as folder:
-        layers.built(device).save_pretrained(folder)
-        stock, models = loaded(folder), {name: loaded(folder) for name in (PATCH, FUSED)}
-    return _race(layers, stock, models, device)
+        stock = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", r=16)).train()
+    if default_stream:
+        default_stream.synchronize()
+    return _race(layers, stock, {name: _copy_of(stock) for name in (PATCH, FUSED)}, device)
 
 
 class _Row(NamedTuple):
