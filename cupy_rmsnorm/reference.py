@@ -76,6 +76,9 @@ gated_rms_norm_forward = _exact(_api.gated_rms_norm_forward)
 group_norm = _exact(_api.group_norm)
 group_norm_backward = _exact(_api.group_norm_backward)
 group_norm_forward = _exact(_api.group_norm_forward)
+l2_norm = _exact(_api.l2_norm)
+l2_norm_backward = _exact(_api.l2_norm_backward)
+l2_norm_forward = _exact(_api.l2_norm_forward)
 layer_norm = _exact(_api.layer_norm)
 layer_norm_backward = _exact(_api.layer_norm_backward)
 layer_norm_forward = _exact(_api.layer_norm_forward)
@@ -110,6 +113,9 @@ __all__ = [
     "group_norm",
     "group_norm_backward",
     "group_norm_forward",
+    "l2_norm",
+    "l2_norm_backward",
+    "l2_norm_forward",
     "layer_norm",
     "layer_norm_backward",
     "layer_norm_forward",

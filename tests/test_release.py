@@ -75,10 +75,14 @@ FOLDERS = {
     "torch._fusion": "_spec torch._dispatch torch._recognise torch._decode",
     "torch._capture": "_spec torch._dispatch torch._recognise torch._decode torch._fusion",
     "torch._stored": "torch._dispatch torch._fusion",
+    "torch._stand_ins": "torch._dispatch",
+    "torch.flash_attn": "_help torch._stand_ins",
+    "torch.mamba": "_help torch._dispatch torch._stand_ins",
+    "torch.fla": "_help _spec torch._dispatch torch._stand_ins torch.mamba",
     "torch._patch": "_help _spec torch._dispatch torch._recognise torch._decode torch._fusion torch._capture "
-    "torch._stored",
+    "torch._stored torch.flash_attn torch.mamba torch.fla",
     "torch._mlp": "_help _spec _plan _runtime torch._dispatch torch._stored",
-    "torch": "_help _spec torch._dispatch torch._stored torch._patch torch._mlp",
+    "torch": "_help _spec torch._dispatch torch._stored torch._patch torch._mlp torch.flash_attn torch.mamba torch.fla",
 }
 WITH_PRIVATE_NAMES = ("internals", "_internals", "dynamo")
 PACKAGE = ROOT / "cupy_rmsnorm"

@@ -3,6 +3,7 @@
 from .fp8 import rms_norm_fp8
 from .gate import gated_rms_norm, gated_rms_norm_backward, gated_rms_norm_forward
 from .groups import group_norm, group_norm_backward, group_norm_forward
+from .l2 import l2_norm, l2_norm_backward, l2_norm_forward
 from .modulation import (
     add_modulated_norm,
     add_modulated_norm_backward,
@@ -39,6 +40,9 @@ __all__ = [
     "group_norm",
     "group_norm_backward",
     "group_norm_forward",
+    "l2_norm",
+    "l2_norm_backward",
+    "l2_norm_forward",
     "layer_norm",
     "layer_norm_backward",
     "layer_norm_forward",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .._arrays.copies import copy_of
 from .._help.docstrings import documented
 from .._spec.options import one_of
-from . import gate, groups, modulation, plain, residual, rotation
+from . import gate, groups, l2, modulation, plain, residual, rotation
 
 
 class _Pair(NamedTuple):
@@ -30,7 +30,7 @@ def _pairs_in(module: ModuleType) -> Iterator[tuple[Callable[..., Any], _Pair]]:
             yield function, _Pair(forward, backward, signature, inspect.signature(backward).parameters)
 
 
-_MODULES = (gate, groups, modulation, plain, residual, rotation)
+_MODULES = (gate, groups, l2, modulation, plain, residual, rotation)
 _PAIRS = {function: pair for module in _MODULES for function, pair in _pairs_in(module)}
 _READ_ARRAYS = ("x", "total", "gate", "cos", "sin", "weight", "bias", "scale", "x_scale")  # backward's parameters
 

@@ -17,7 +17,7 @@ from .kinds import shape_of
 # The options that backward's arithmetic depends on.
 _OPTIONS = (
     "centered", "groups", "axis", "weight_offset", "rounding", "post_activation", "activation", "gate_first",
-    "stepwise", "interleaved", "rotary_dim", "rotate_first",
+    "stepwise", "interleaved", "rotary_dim", "rotate_first", "sums_squares", "clamp",
 )  # fmt: skip
 _options_of = operator.itemgetter(*map(Options._fields.index, _OPTIONS))
 # The inputs that both directions take. Leaving one out, or adding one, changes the gradients if backward reads it.
@@ -69,6 +69,8 @@ def check(options: Options, given: Mapping[str, Any], labels: Mapping[str, str])
         names = _NAMES_OF_THE_ADD_ALONE
     elif _options_of(options) != _options_of(forwards_options):
         _check_options(options, forwards_options, given, labels)
+    if options.clamp and options.eps != forwards_options.eps:  # it tells which rows were clamped
+        raise _other_option("eps", options.eps, forwards_options.eps)
     for name, own_name in names:
         if own_name in arrays:
             if (array := given.get(name)) is None or array is not arrays[own_name]():
@@ -81,11 +83,16 @@ def _check_options(options: Options, forwards: Options, given: Mapping[str, Any]
     for name in _OPTIONS:
         here, there = getattr(options, name), getattr(forwards, name)
         if here != there and _meaning(name, here, given, labels) != _meaning(name, there, given, labels):
-            label = "channel_axis" if name == "axis" and options.groups else name
-            raise ValueError(
-                f"{label} is {_shown(here)} here, but was {_shown(there)} in the forward that returned these "
-                "statistics. Call that function's own backward with the same options, or use vjp"
-            )
+            if name == "sums_squares":
+                raise ValueError("only one of this backward and the forward that returned its rstd is l2_norm's")
+            raise _other_option("channel_axis" if name == "axis" and options.groups else name, here, there)
+
+
+def _other_option(label: str, here: object, there: object) -> ValueError:
+    return ValueError(
+        f"{label} is {_shown(here)} here, but was {_shown(there)} in the forward that returned these "
+        "statistics. Call that function's own backward with the same options, or use vjp"
+    )
 
 
 def _meaning(name: str, value: Any, given: Mapping[str, Any], labels: Mapping[str, str]) -> object:

@@ -28,7 +28,9 @@ class ArrayRequest(Generic[_R]):
 
 def forward(results: tuple[str, ...], arrays: Mapping[str, object], **options: object) -> ArrayRequest[Any]:
     """Without `centered`, a mean among the results is returned as None."""
-    require(arrays, "residual", "gate", "cos", "sin")
+    require(arrays, "gate", "cos", "sin")
+    if "total" in results and arrays["residual"] is None:
+        options["starts_stream"] = True
     checked = checked_options(**options)
     if checked.centered or "mean" not in results:
         return ArrayRequest(checked, arrays, results, ARGUMENTS, operator.itemgetter(*results))

@@ -5,14 +5,16 @@ SHARED = {
     "weight_offset": "is added to the weight in float32, as in Gemma's 1 + weight. It is ignored without a weight.",
     "rounding": '"once" rounds only the result. "before_weight" also rounds the normalised input, as Llama does.',
     "out_dtype": "the dtype of y, a floating one. By default it is the input's.",
-    "post_activation": '"silu" applies SiLU to the norm, before it is rounded.',
+    "post_activation": '"silu" or "relu" applies that function to the norm, before it is rounded.',
     "centered": "subtracts the mean first, which makes the norm a LayerNorm.",
     "stepwise": "rounds the norm and each later step, as eager code does. By default only the result is rounded.",
-    "residual": "is added to the input, and has its shape.",
-    "residual_dtype": "the dtype to which the total is rounded before it is normalised. By default the residual's.",
+    "residual": "is added to the input, and has its shape. With None, as in a first layer, the total is a copy of the "
+    "input.",
+    "residual_dtype": "the dtype to which the total is rounded before it is normalised. By default the residual's, "
+    "or without one the input's.",
     "residual_out": "where to write the total, with the input's shape. It may be the residual itself.",
     "gate": "has the input's shape.",
-    "activation": 'the function act, which is "silu" or "sigmoid".',
+    "activation": 'the function act, which is "silu" or "sigmoid". "swish" is another name for "silu".',
     "gate_first": "multiplies by act(gate) before the norm, and not after it.",
     "cos": "the cosines. Their last axis has rotary_dim entries, or half as many for one entry a pair. Their other "
     "axes broadcast against the input.",
@@ -55,6 +57,11 @@ BACKWARD = {
     "dx_dtype": "the dtype of dx. By default it is that of x if that is given, else dy's, else the total's.",
     "out": "where to write the gradients: an earlier result, a tuple like one with None for any to allocate, or one "
     "array for dx. None of them may overlap an input.",
+}
+
+L2 = {
+    "eps": "is added to the sum of squares, or with clamp is the least divisor. It may be 0.",
+    "clamp": "bounds the divisor by eps, as torch's F.normalize does, and adds nothing to the sum.",
 }
 
 # What differs in a GroupNorm, and in a norm that gives FP8.

@@ -101,7 +101,9 @@ def _types(step: Step, problem: Problem, index: str) -> dict[str, str]:
     if problem.from_output:  # an xhat that is recovered from y has been rounded already
         formats.pop("xhat", None)
     held = problem.normalised_dtype
-    if problem.options.gate_first or (problem.options.rotate_first and "cos" in problem):
+    if problem.options.keeps_total_wide:
+        held = acc
+    elif problem.options.gate_first or (problem.options.rotate_first and "cos" in problem):
         held = min(formats.get("gated") or formats.get("rotated") or acc, acc, key=ITEMSIZE.__getitem__)
     types = {
         "Acc": acc,
@@ -133,6 +135,8 @@ def _constants(step: Step, problem: Problem, tile: Tile, slots: int) -> dict[str
         "kVariesWithinGroups": problem.varies_within_groups,
         "kLastUse": tile.is_last_use,
         "kCentered": options.centered,
+        "kClamps": options.clamp,
+        "kStartsStream": options.starts_stream,
         "kSkipsNorm": options.skips_norm,
         "kOffsetsWeight": options.weight_offset != 0,
         "kActivation": _enumerator("Activation", options.activation),

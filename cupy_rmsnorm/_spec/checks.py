@@ -9,6 +9,7 @@ from .operands import OPERANDS, STEP_OF, Role, is_column_sum
 from .options import Options
 from .problem import Problem, axes_along_x
 from .steps import STEPS
+from .steps.residual import has_total
 from .strides import Spec, dense, dense_like, is_one, same_steps
 
 # A sum of more squares than this could overflow even after rescaling.
@@ -124,8 +125,10 @@ class Checker:
             self.refuse_together(*exclusive[:2])
         if exclusive:
             self.refuse_memory_efficient(exclusive[0])
-        if self.options.centered and (self.options.skips_norm or self.options.sums_squares):
-            raise ValueError("centered is True; it cannot go with skips_norm or sums_squares")
+        if self.options.centered and (self.options.skips_norm or self.options.sums_squares or self.options.clamp):
+            raise ValueError("centered is True; it cannot go with skips_norm, sums_squares or clamp")
+        if self.options.clamp:
+            self.refuse_memory_efficient("clamp")
         if self.options.groups:
             self._check_group_norm()
         for step in STEPS:
@@ -194,7 +197,7 @@ class Checker:
         raise TypeError(f"{self.label(name)} is asked for, but {OPERANDS[name].dtype[-1]} is not given")
 
     def _normalised_dtype(self) -> str:
-        return self._dtype("total") if "residual" in self.given else self.given["x"].dtype
+        return self._dtype("total") if has_total(self.options, self.given) else self.given["x"].dtype
 
     def result(self, name: str) -> Spec:
         operand = OPERANDS[name]

@@ -85,7 +85,7 @@ class _Float64(Formula[Floats]):  # type: ignore[type-var]
         return np.repeat(values, count, axis)
 
     def unit_along(self, values: Floats, axes: tuple[int, ...]) -> Floats:
-        largest = np.max(np.abs(values), axis=axes, keepdims=True, initial=self.eps**0.5)
+        largest = np.max(np.abs(values), axis=axes, keepdims=True, initial=self.least_root)
         unit: Floats = np.ldexp(0.5, np.frexp(np.where(np.isfinite(largest), largest, 1))[1])
         return unit
 

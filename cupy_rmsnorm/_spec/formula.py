@@ -14,6 +14,8 @@ from .operands import STEP_OF
 from .options import Options
 from .rounding import roundings
 from .steps import steps_in
+from .steps.residual import has_total
+from .steps.sharing import FURTHER_GRADIENTS
 
 
 class ArrayOperators(Protocol):
@@ -35,6 +37,11 @@ class ArrayOperators(Protocol):
 Values = TypeVar("Values", bound=ArrayOperators)
 
 
+def _is_less(values: Any, others: Any) -> object:
+    """For each element."""
+    return values < others
+
+
 class Formula(abc.ABC, Generic[Values]):
     """One call. The operand x is x going forward, and whatever forward saved in its place going backward."""
 
@@ -42,11 +49,13 @@ class Formula(abc.ABC, Generic[Values]):
         self, options: Options, operands: Mapping[str, Values], dtypes: Mapping[str, str], axes: tuple[int, ...]
     ) -> None:
         self.options, self.operands, self.dtypes, self.axes = options, operands, dtypes, axes
-        is_sum = "residual" in dtypes
-        self.normalised_dtype = (options.residual_dtype or dtypes["residual"]) if is_sum else dtypes["x"]
+        total = options.residual_dtype or dtypes.get("residual") or dtypes["x"]
+        self.normalised_dtype = total if has_total(options, dtypes) else dtypes["x"]
         self.accumulator = dtypes.get("rstd") or accumulator(self.normalised_dtype)
         self.out_dtype = dtypes.get("dy") or options.out_dtype or dtypes["x"]
-        self.eps = options.eps_for(self.normalised_dtype)
+        eps = options.eps_for(self.normalised_dtype)
+        self.eps = 0.0 if options.clamp else eps  # what is added to the squares
+        self.least_root = eps if options.clamp else eps**0.5  # the size of elements at which eps begins to count
         self.formats = roundings(options, dtypes, self.normalised_dtype, self.out_dtype)
         self.steps = steps_in(options, dtypes)
         self.known: dict[str, Values] = {}  # what a step has computed and needs again
@@ -78,7 +87,7 @@ class Formula(abc.ABC, Generic[Values]):
 
     @abc.abstractmethod
     def unit_along(self, values: Values, axes: tuple[int, ...]) -> Values | None:
-        """A power of two near each row's largest magnitude, or near the root of eps. None if no row needs one."""
+        """A power of two near each row's largest magnitude, or near `least_root`. None if no row needs one."""
 
     @abc.abstractmethod
     def repeated(self, values: Values, count: int, axis: int) -> Values:
@@ -189,9 +198,28 @@ class Formula(abc.ABC, Generic[Values]):
     def _safe_mean(self, values: Values, unit: Values | None) -> Values:
         return self.mean(values) if unit is None else self.mean(values / unit) * unit
 
+    @property
+    def cols(self) -> int:
+        return math.prod(self.operands["x"].shape[axis] for axis in self.axes)
+
+    @property
+    def divisor(self) -> int:
+        """Of a row's sum of squares."""
+        return 1 if self.options.sums_squares else self.cols
+
     def _mean_or_sum(self, products: Values) -> Values:
-        mean = self.mean(products)
-        return mean * math.prod(products.shape[axis] for axis in self.axes) if self.options.sums_squares else mean
+        return self.mean(products) * self.cols if self.options.sums_squares else self.mean(products)
+
+    def _clamped_inverse_root(self, mean_square: Values, unit: Values | None) -> Values:
+        """Of a row that has been divided by the unit. Its length, before that, counts as at least `least_root`."""
+        unit = self.ones_like(mean_square) if unit is None else unit
+        least = self.ones_like(unit) * self.least_root / unit
+        least_square = least * least / self.divisor
+        rstd = self.inverse_root(self.where(_is_less(mean_square, least_square), least_square, mean_square), None)
+        if "length" not in self.formats:
+            return rstd
+        per_rstd: Values = unit * self.divisor**0.5
+        return per_rstd / self.rounded(per_rstd / rstd, "length")
 
     def normalised(self, values: Values) -> tuple[Values, dict[str, Values]]:
         """xhat and the statistics. Each row is scaled by a power of two, so that its sums stay in range."""
@@ -206,7 +234,8 @@ class Formula(abc.ABC, Generic[Values]):
             statistics["mean"], values = rough + missed, values - missed
         unit = self.unit(values)
         scaled = values if unit is None else values / unit
-        rstd = self.inverse_root(self._mean_or_sum(scaled * scaled), unit)
+        inverse_root = self._clamped_inverse_root if self.options.clamp else self.inverse_root
+        rstd = inverse_root(self._mean_or_sum(scaled * scaled), unit)
         return scaled * rstd, statistics | {"rstd": rstd if unit is None else rstd / unit}
 
     def weight(self) -> Values:
@@ -216,9 +245,15 @@ class Formula(abc.ABC, Generic[Values]):
     def weighted(self, values: Values) -> Values:
         return values * self.weight() if "weight" in self else values
 
+    def rounded_xhat(self, xhat: Values) -> Values:
+        """As it meets the weight."""
+        if "unit" in self.formats:
+            xhat = self.rounded(xhat / self.divisor**0.5, "unit") * self.divisor**0.5
+        return self.rounded(xhat, "xhat")
+
     def affine(self, xhat: Values) -> Values:
         """The norm's result."""
-        product = self.rounded(self.weighted(self.rounded(xhat, "xhat")), "product")
+        product = self.rounded(self.weighted(self.rounded_xhat(xhat)), "product")
         return self.rounded(product + self.operand("bias") if "bias" in self else product, "norm")
 
     def y_from(self, xhat: Values) -> Values:
@@ -248,7 +283,7 @@ class Formula(abc.ABC, Generic[Values]):
     def tangent_of_y(self, xhat: Values, dxhat: Values, tangents: Mapping[str, Values]) -> Values:
         dy = self.weighted(dxhat)
         if "weight" in tangents:
-            dy = dy + self.rounded(xhat, "xhat") * tangents["weight"]
+            dy = dy + self.rounded_xhat(xhat) * tangents["weight"]
         if "bias" in tangents:
             dy = dy + tangents["bias"]
         for step in self.steps:
@@ -257,18 +292,30 @@ class Formula(abc.ABC, Generic[Values]):
 
     # ---- Backward. Each gradient has a term for every element of x; a parameter's is not yet summed.
 
+    def dy(self) -> Values:
+        """Summed over y's readers."""
+        return sum((self.operand(name) for name in FURTHER_GRADIENTS if name in self), start=self.operand("dy"))
+
+    def _through_rstd(self, dxhat: Values, xhat: Values, rstd: Values) -> Values:
+        """The part of the gradient that comes by way of rstd. That of a clamped row is a constant, and passes none."""
+        slope = self._mean_or_sum(dxhat * xhat)
+        if self.options.clamp:
+            least = rstd * self.least_root
+            slope = self.where(_is_less(self.mean(xhat * xhat) * self.cols, least * least), 0, slope)
+        return xhat * slope
+
     def backward(self, names: Sequence[str], xhat: Values, rstd: Values) -> dict[str, Values]:
-        dnorm = self.operand("dy")
+        dnorm = self.dy()
         for step in reversed(self.steps):
             dnorm = step.after_norm_backward(self, dnorm, xhat)
         dxhat = self.weighted(dnorm)
-        dvalues = dxhat if self.options.skips_norm else dxhat - xhat * self._mean_or_sum(dxhat * xhat)
+        dvalues = dxhat if self.options.skips_norm else dxhat - self._through_rstd(dxhat, xhat, rstd)
         dvalues = rstd * (dvalues - self.mean(dxhat) if self.options.centered else dvalues)
         if "dtotal" in self:
             dvalues = dvalues + self.operand("dtotal")
         found = self.through_values([name for name in names if name not in ("dweight", "dbias")], dvalues, xhat)
         if "dweight" in names:  # an xhat that was recovered from y has been rounded already
-            found["dweight"] = dnorm * (xhat if self.options.memory_efficient else self.rounded(xhat, "xhat"))
+            found["dweight"] = dnorm * (xhat if self.options.memory_efficient else self.rounded_xhat(xhat))
         return found | {"dbias": dnorm}
 
     def through_values(self, names: Sequence[str], dvalues: Values, xhat: Values | None = None) -> dict[str, Values]:

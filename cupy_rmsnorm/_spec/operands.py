@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from .options import Options
 from .roles import Operand, Role, always
 from .steps import STEPS, steps_in
-from .steps.residual import Residual
+from .steps.residual import Residual, has_total
 
 
 def _rereads_norm(options: Options, names: Collection[str]) -> bool:
@@ -77,5 +77,5 @@ def saved_for_backward(options: Options, given: Collection[str]) -> dict[str, st
     others = {name: each.saved_from or name for name, each in OPERANDS.items() if each.saved(options, given)}
     # Without a norm or a weight backward needs only a shape, and the next layer is likely to keep y anyway.
     keeps_y = options.memory_efficient or (options.skips_norm and "weight" not in given)
-    normalised = "y" if keeps_y else "total" if "residual" in given else "x"
+    normalised = "y" if keeps_y else "total" if has_total(options, given) else "x"
     return {"x": normalised} | {name: source for name, source in others.items() if source in there}

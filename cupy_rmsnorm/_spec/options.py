@@ -12,8 +12,8 @@ import numpy as np
 from .dtypes import FLOATS, FP8, accumulator, dtype_name
 
 Rounding = Literal["once", "before_weight"]
-GateActivation = Literal["silu", "sigmoid"]
-PostActivation = Literal["silu"]
+GateActivation = Literal["silu", "swish", "sigmoid"]
+PostActivation = Literal["silu", "relu"]
 Fp8Format = Literal["e4m3", "e5m2"]
 ScaleFormat = Literal["float32", "e8m0", "e8m0_tiled"]
 
@@ -55,6 +55,13 @@ class Options(NamedTuple):
     dx_order: tuple[int, ...] | None = None
     scale_format: ScaleFormat = "float32"
     skips_tokens: bool = False  # where a rotation's sine is infinite, the values pass as they are
+    clamp: bool = False  # eps is the least length of a row, as in F.normalize, and is not added to its squares
+    rounds_length: bool = False  # a clamped length is rounded to x's dtype, as F.normalize does in 16 bits
+    rounds_unit_vector: bool = False  # x / length is rounded to x's dtype, and then multiplied by the root of the width
+    starts_stream: bool = False  # there is no residual yet, so the total is x
+    keeps_total_wide: bool = False  # the sum is normalised as it was before it was rounded to the total's dtype
+    copy_dtype: str | None = None  # y is written in this dtype too
+    copy_order: tuple[int, ...] | None = None  # as y_order
 
     @property
     def gates_after(self) -> bool:
@@ -71,7 +78,8 @@ class Options(NamedTuple):
     @property
     def bare(self) -> "Options":
         """Those that say how xhat follows from what is normalised."""
-        return Options(**{name: getattr(self, name) for name in ("axis", "eps", "centered", "sums_squares", "groups")})
+        names = ("axis", "eps", "centered", "sums_squares", "groups", "clamp", "rounds_length")
+        return Options(**{name: getattr(self, name) for name in names})
 
     def order_of(self, result: str, rank: int) -> tuple[int, ...] | None:
         """The one that is asked for. It does not apply once vmap has added an axis."""
@@ -113,7 +121,8 @@ def backward_options(**given: object) -> Options:
 
 @functools.lru_cache(maxsize=256)
 def _without_forwards_own(options: Options) -> Options:
-    return options._replace(eps=None, out_dtype=None, residual_dtype=None)
+    """With a clamp, eps tells backward which rows it held."""
+    return options._replace(eps=options.eps if options.clamp else None, out_dtype=None, residual_dtype=None)
 
 
 def integers(name: str, value: Any) -> tuple[int, ...]:
@@ -163,6 +172,11 @@ def _rotary_dim(name: str, value: object) -> int | None:
     return width
 
 
+def _gate_activation(name: str, value: object) -> str:
+    activation: str = one_of(name, value, get_args(GateActivation))
+    return "silu" if activation == "swish" else activation
+
+
 def _count(name: str, value: object) -> int:
     count = _integer(name, value)
     if count < 1:
@@ -184,11 +198,11 @@ def _float_dtype(name: str, value: object) -> str | None:
 DTYPE_OPTIONS = tuple(name for name in Options._fields if name.endswith("_dtype"))
 _FLAGS = [name for name, default in Options._field_defaults.items() if default is False]
 _CHECKS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("axis", "y_order", "total_order", "dx_order"), _axes),
+    **dict.fromkeys(("axis", "y_order", "total_order", "dx_order", "copy_order"), _axes),
     "eps": functools.partial(_real, least=0.0),
     "weight_offset": functools.partial(_real, least=-_LARGEST_FLOAT32),
     "rounding": functools.partial(one_of, allowed=get_args(Rounding)),
-    "activation": functools.partial(one_of, allowed=get_args(GateActivation)),
+    "activation": _gate_activation,
     "post_activation": functools.partial(one_of, allowed=(None, *get_args(PostActivation))),
     "rotary_dim": _rotary_dim,
     "groups": _count,

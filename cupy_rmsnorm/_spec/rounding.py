@@ -6,8 +6,8 @@ from .dtypes import ITEMSIZE, promoted
 from .options import Options
 from .steps import STEPS, steps_in
 
-# The norm's own are xhat, its product with the weight, and that plus the bias.
-ROUNDED = ("xhat", "product", "norm", *(name for step in STEPS for name in step.rounded))
+# The norm's own are a row's length, the row over that, xhat, its product with the weight, and that plus the bias.
+ROUNDED = ("length", "unit", "xhat", "product", "norm", *(name for step in STEPS for name in step.rounded))
 
 
 def roundings(options: Options, dtypes: Mapping[str, str], normalised: str, out: str) -> dict[str, str]:
@@ -17,6 +17,10 @@ def roundings(options: Options, dtypes: Mapping[str, str], normalised: str, out:
     """
     formats: dict[str, str] = {}
     wide = options.wide_dtype or out
+    if options.rounds_length:
+        formats["length"] = normalised
+    if options.rounds_unit_vector:
+        formats["unit"] = normalised
     if options.rounding == "before_weight":
         formats["xhat"] = normalised if ITEMSIZE[normalised] < ITEMSIZE[wide] else wide
         if "weight" in dtypes:

@@ -18,6 +18,7 @@ __all__ = [
     "export_checks",
     "gated_rms_norm",
     "group_norm",
+    "l2_norm",
     "layer_norm",
     "modulated_norm",
     "rms_norm",
@@ -50,6 +51,7 @@ add_layer_norm = _adapted(_api.add_layer_norm)
 add_rms_norm = _adapted(_api.add_rms_norm)
 gated_rms_norm = _adapted(_api.gated_rms_norm)
 group_norm = _adapted(_api.group_norm)
+l2_norm = _adapted(_api.l2_norm)
 layer_norm = _adapted(_api.layer_norm)
 rms_norm = _adapted(_api.rms_norm)
 rms_norm_fp8 = _adapted(_api.rms_norm_fp8)

@@ -68,7 +68,7 @@ class JaxFormula(Formula[Array]):  # type: ignore[type-var]
         return jnp.repeat(values, count, axis)
 
     def unit_along(self, values: Array, axes: tuple[int, ...]) -> Array:
-        largest = lax.stop_gradient(jnp.max(jnp.abs(values), axes, keepdims=True, initial=self.eps**0.5))
+        largest = lax.stop_gradient(jnp.max(jnp.abs(values), axes, keepdims=True, initial=self.least_root))
         most = jnp.finfo(values.dtype).maxexp - 8
         return jnp.ldexp(jnp.ones_like(largest), jnp.clip(jnp.frexp(largest)[1], -most, most))
 
@@ -122,7 +122,7 @@ class JaxFormula(Formula[Array]):  # type: ignore[type-var]
         return [found[name].reshape(spec.shape).astype(spec.dtype) for name, spec in specs.items()]
 
     def _gradients(self) -> dict[str, Array]:
-        (gradients,) = jax.vjp(self.y, self.widened())[1](self.operand("dy"))
+        (gradients,) = jax.vjp(self.y, self.widened())[1](self.dy())
         found = {f"d{name}": gradient for name, gradient in gradients.items()}
         # Backward's x is the total, so JAX has not seen the add.
         add, dtotal = Residual(), found["dx"] + self.operand("dtotal") if "dtotal" in self else found["dx"]

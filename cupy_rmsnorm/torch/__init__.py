@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import apex
+from . import apex, fla, flash_attn, mamba
 from ._functions import (
     add_layer_norm,
     add_modulated_norm,
@@ -11,6 +11,7 @@ from ._functions import (
     decompositions,
     gated_rms_norm,
     group_norm,
+    l2_norm,
     layer_norm,
     modulated_norm,
     norm_linear,
@@ -36,10 +37,14 @@ __all__ = [
     "add_rms_norm",
     "apex",
     "decompositions",
+    "fla",
+    "flash_attn",
     "fp8_autocast",
     "gated_rms_norm",
     "group_norm",
+    "l2_norm",
     "layer_norm",
+    "mamba",
     "megatron",
     "modulated_norm",
     "norm_linear",

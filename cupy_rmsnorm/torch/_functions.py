@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._help.arrays import FP8, PROJECTION
+from .._help.arrays import FP8, L2, PROJECTION
 from .._help.docstrings import documented
 from .._help.tensors import TENSORS
 from .._spec.curves import Glu
@@ -14,7 +14,7 @@ from .._spec.e8m0 import as_bytes, as_e8m0
 from .._spec.options import Fp8Format, GateActivation, PostActivation, Rounding, ScaleFormat
 from .._spec.results import Quantized
 from ._dispatch import operators, projection, scripting
-from ._dispatch.norm import CENTERED, RMS, added_norm, norm_settings, plain_norm
+from ._dispatch.norm import CENTERED, RMS, added_norm, norm_settings, plain_norm, settings_along
 from ._dispatch.route import normalize
 
 Shape = int | Sequence[int]
@@ -101,7 +101,7 @@ def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5, *,
     post_activation: PostActivation | None = None,
 ) -> Tensor:
-    """GroupNorm, with the arguments of `torch.nn.functional.group_norm`, and SiLU after it if asked for.
+    """GroupNorm, with the arguments of `torch.nn.functional.group_norm`, and an activation after it if asked for.
 
         y = (input - mean) / sqrt(var + eps) · weight + bias
         where mean and var are over one sample's group of channels, at all their positions
@@ -121,8 +121,8 @@ def group_norm(
 
 @documented(TENSORS)
 def add_rms_norm(
-    input: Tensor, residual: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None,
-    *, bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
+    input: Tensor, residual: Tensor | None, normalized_shape: Shape, weight: Tensor | None = None,
+    eps: float | None = None, *, bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, residual_dtype: torch.dtype | None = None,
     out: Tensor | None = None, residual_out: Tensor | None = None, axis: int | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -140,9 +140,9 @@ def add_rms_norm(
         >>> y, total
         (tensor([[0.2000, 1.4000]]), tensor([[1., 7.]]))
     """
-    _require("residual", residual)
     norm = added_norm(
-        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, RMS, axis, residual_dtype
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, RMS, axis, residual_dtype,
+        residual is None,
     )
     y, total = normalize(norm, input, weight, bias, residual=residual, y=out, total=residual_out)
     return y, total
@@ -150,8 +150,8 @@ def add_rms_norm(
 
 @documented(TENSORS)
 def add_layer_norm(
-    input: Tensor, residual: Tensor, normalized_shape: Shape, weight: Tensor | None = None, bias: Tensor | None = None,
-    eps: float = 1e-5, *, weight_offset: float = 0.0, rounding: Rounding = "once",
+    input: Tensor, residual: Tensor | None, normalized_shape: Shape, weight: Tensor | None = None,
+    bias: Tensor | None = None, eps: float = 1e-5, *, weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, residual_dtype: torch.dtype | None = None,
     out: Tensor | None = None, residual_out: Tensor | None = None, axis: int | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -163,9 +163,9 @@ def add_layer_norm(
     Returns:
         (y, total), each with the input's shape.
     """
-    _require("residual", residual)
     norm = added_norm(
-        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, CENTERED, axis, residual_dtype
+        normalized_shape, eps, weight_offset, rounding, out_dtype, memory_efficient, CENTERED, axis, residual_dtype,
+        residual is None,
     )
     y, total = normalize(norm, input, weight, bias, residual=residual, y=out, total=residual_out)
     return y, total
@@ -222,7 +222,7 @@ def modulated_norm(
 
 @documented(TENSORS, memory_efficient="must be False if there is a scale, a shift or an x_scale.")
 def add_modulated_norm(
-    input: Tensor, residual: Tensor, scale: Tensor | None, shift: Tensor | None, normalized_shape: Shape,
+    input: Tensor, residual: Tensor | None, scale: Tensor | None, shift: Tensor | None, normalized_shape: Shape,
     weight: Tensor | None = None, eps: float | None = None, *, bias: Tensor | None = None,
     x_scale: Tensor | None = None, centered: bool = False, stepwise: bool = False, weight_offset: float = 0.0,
     rounding: Rounding = "once", out_dtype: torch.dtype | None = None, memory_efficient: bool = False,
@@ -237,11 +237,10 @@ def add_modulated_norm(
     Returns:
         (y, total), each with the input's shape.
     """
-    _require("residual", residual)
     norm = norm_settings(
         normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
         memory_efficient=memory_efficient, centered=centered, axis=axis, stepwise=stepwise,
-        residual_dtype=residual_dtype,
+        residual_dtype=residual_dtype, starts_stream=residual is None,
     )
     y, total = normalize(
         norm, input, weight, bias, residual=residual, gain=scale, shift=shift, x_scale=x_scale, y=out,
@@ -255,7 +254,7 @@ def gated_rms_norm(
     input: Tensor, gate: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None, *,
     bias: Tensor | None = None, weight_offset: float = 0.0, rounding: Rounding = "once",
     out_dtype: torch.dtype | None = None, memory_efficient: bool = False, activation: GateActivation = "silu",
-    gate_first: bool = False,
+    gate_first: bool = False, centered: bool = False,
 ) -> Tensor:
     """RMSNorm with a gate, as in Mamba.
 
@@ -268,9 +267,37 @@ def gated_rms_norm(
     _require("gate", gate)
     norm = norm_settings(
         normalized_shape, eps=eps, weight_offset=weight_offset, rounding=rounding, out_dtype=out_dtype,
-        memory_efficient=memory_efficient, activation=activation, gate_first=gate_first,
+        memory_efficient=memory_efficient, activation=activation, gate_first=gate_first, centered=centered,
     )
     return normalize(norm, input, weight, bias, gate=gate)[0]
+
+
+@documented(
+    TENSORS | L2,
+    input="a floating tensor on any device.",
+    axis="the axis along which each row lies, or a tuple of axes.",
+)
+def l2_norm(
+    input: Tensor, *, axis: int | tuple[int, ...] = -1, eps: float = 1e-6, clamp: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """L2 normalisation, in either spelling of eps. It rounds once.
+
+        y = input / sqrt(sum(input², axis) + eps)
+        y = input / max(sqrt(sum(input², axis)), eps)      with clamp, as in `torch.nn.functional.normalize`
+
+    Returns:
+        y, with the input's shape.
+
+    Example:
+        >>> import torch, cupy_rmsnorm.torch as ours
+        >>> ours.l2_norm(torch.tensor([[3.0, 4.0]]))
+        tensor([[0.6000, 0.8000]])
+    """
+    if not isinstance(input, (Tensor, torch.fx.Proxy)):
+        raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
+    norm = settings_along(input, axis, eps=eps, clamp=clamp, out_dtype=out_dtype, sums_squares=True)
+    return normalize(norm, input)[0]
 
 
 @documented(TENSORS | FP8)

@@ -1,6 +1,5 @@
 """The modules. Pickles name them by their public path, cupy_rmsnorm.torch."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Optional, overload
 
 import torch
@@ -11,7 +10,7 @@ from .._help.docstrings import documented
 from .._help.tensors import MODULES
 from .._spec.options import PostActivation, Rounding
 from . import _stored
-from ._dispatch.norm import NormSettings, added_norm, norm_settings, plain_norm
+from ._dispatch.norm import HAS_RESIDUAL, NormSettings, added_norm, norm_settings, plain_norm
 from ._dispatch.route import normalize
 from ._functions import Shape
 
@@ -25,15 +24,16 @@ def _keep_in_forward(parent: torch.nn.Module, name: str, child: object) -> None:
 torch.nn.modules.module.register_module_module_registration_hook(_keep_in_forward)
 
 
-def _norm_of(module: "_NormModule", make: Callable[..., NormSettings] = plain_norm) -> NormSettings:
+def _norm_of(module: "_NormModule", adds: bool = False) -> NormSettings:
     """Reads the attributes on every call, since users assign to them.
 
-    A module has no `post_activation` or `residual_dtype`, so the last argument is None.
+    A module has no `post_activation` or `residual_dtype`, so that argument is None.
     """
-    return make(
+    common = (
         module.normalized_shape, module.eps, module.weight_offset, module.rounding, module.out_dtype,
-        module.memory_efficient, module._centered, module.axis, None,
+        module.memory_efficient, module._centered, module.axis,
     )  # fmt: skip
+    return added_norm(*common, None, HAS_RESIDUAL) if adds else plain_norm(*common, None)
 
 
 def _is_traced_default(module: torch.nn.Module, residual: object) -> bool:
@@ -97,7 +97,7 @@ class _NormModule(torch.nn.Module):
         elif residual is None or _is_traced_default(self, residual):
             y = normalize(_norm_of(self), x, self.weight, self.bias)[0]
         else:
-            found = normalize(_norm_of(self, added_norm), x, self.weight, self.bias, residual=residual)
+            found = normalize(_norm_of(self, adds=True), x, self.weight, self.bias, residual=residual)
             y = found[0], found[1]  # type: ignore[assignment]
         return y
 
@@ -195,7 +195,7 @@ class LayerNorm(_NormModule, torch.nn.LayerNorm):
 
 @documented(MODULES)
 class GroupNorm(torch.nn.GroupNorm):
-    """`torch.nn.GroupNorm`, with the same state dict, and SiLU after it if asked for.
+    """`torch.nn.GroupNorm`, with the same state dict, and an activation after it if asked for.
 
         y = (input - mean) / sqrt(var + eps) · weight + bias
         where mean and var are over one sample's group of channels, at all their positions
@@ -224,7 +224,9 @@ class GroupNorm(torch.nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             y = torch.nn.functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
-            y = y if self.post_activation is None else torch.nn.functional.silu(y)
+            activation = self.post_activation
+            if activation is not None:
+                y = torch.relu(y) if activation == "relu" else torch.nn.functional.silu(y)
         else:
             y = normalize(_group_norm_of(self), input, self.weight, self.bias)[0]
         return y

@@ -35,7 +35,7 @@ KERNEL(fused_forward, RowTile::kThreads, kBlocksPerSm) {
     if (kScalesRow && tile.leads()) row.write<ScaleOut>(args, scale);
   } else {
     UNROLL for (int k = 0; k < RowTile::kVectors; k++)
-      if (!tile.is_idle(k)) store<Y>(args, tile, row, k, y_at(k));
+      if (!tile.is_idle(k)) store_y(args, tile, row, k, y_at(k));
   }
   if (tile.leads()) {
     row.write<Rstd>(args, statistics.rstd);

@@ -54,6 +54,7 @@ template <class T> class BackwardRow {
   template <class F> DEVICE void for_each_fragment(F use) {
     use(x);
     use(dy);
+    use(dy1), use(dy2), use(dy3), use(dy4), use(dy5);
     use(gate);
     use(dtotal);
     use(branch);
@@ -85,10 +86,10 @@ template <class T> class BackwardRow {
       if constexpr (kRotatesFirst) {
         held[k] = (Rotation<T>::kReloads ? own_tables : rotation).of_input(tile, k, x, partner_x);
       } else if constexpr (kRotates) {
-        held[k] = rotation.backward(tile, k, [&](int j) { return dy.values(j); }, [&] { return partner_dy.values(k); });
+        held[k] = rotation.backward(tile, k, [&](int j) { return dy_sum(j); }, [&] { return partner_dy.values(k); });
       } else if constexpr (kActivates) {
         const Values norm = parameters.apply(args, k, padded_xhat(args, tile, parameters, k));
-        held[k] = dy.values(k) * Gating<Values, kPostActivation>(norm).slope;
+        held[k] = dy_sum(k) * Gating<Values, kPostActivation>(norm).slope;
       }
     }
   }
@@ -113,17 +114,18 @@ template <class T> class BackwardRow {
 
   DEVICE void add_to(ParameterGradients<T>& gradients, const Args& args, const Parameters<T>& parameters, int k) const {
     if constexpr (Dy::kPresent) {
-      gradients.dweight.add_product(k, dnorm(parameters, k), round_to<XhatFormat>(xhat(args, parameters, k)));
+      gradients.dweight.add_product(k, dnorm(parameters, k), rounded_xhat(args, xhat(args, parameters, k)));
       gradients.dbias.add(k, dnorm(parameters, k));
-      gradients.dgain.add_product(k, dy.values(k), parameters.apply(args, k, xhat(args, parameters, k)));
-      gradients.dshift.add(k, dy.values(k));
+      gradients.dgain.add_product(k, dy_sum(k), parameters.apply(args, k, xhat(args, parameters, k)));
+      gradients.dshift.add(k, dy_sum(k));
     }
   }
 
   // Stores vector k of dx, dresidual and dgate, given the sums over the whole row. Only now is dx_scale known.
   DEVICE void store(const Args& args, const T& tile, const Row& row, const Parameters<T>& parameters,
                     const GradientSums& sums, ParameterGradients<T>& gradients, int k) const {
-    const GradientSums means = sums * args.inverse_cols;
+    // A clamped row's rstd is a constant, so no gradient comes by way of it.
+    const GradientSums means = is_clamped(args, statistics.rstd) ? GradientSums(0) : sums * args.inverse_cols;
     const auto through_norm = [&](const Values& normalised, const Values& g) {
       if constexpr (kSkipsNorm) return g;
       else return centred(multiply_add(normalised, multiply(means.at[0], Acc(-1)), g), means.at[kRowSums - 1]);
@@ -143,7 +145,7 @@ template <class T> class BackwardRow {
 
     if constexpr (kGated) {
       const Gating<Values> gating(gate.values(k));
-      const Values dactivation = kGateFirst ? dx * x.values(k) : dy.values(k) * parameters.apply(args, k, xhat(args, parameters, k));
+      const Values dactivation = kGateFirst ? dx * x.values(k) : dy_sum(k) * parameters.apply(args, k, xhat(args, parameters, k));
       ::store<Dgate>(args, tile, row, k, dactivation * gating.slope);
       if constexpr (kGateFirst) dx = dx * gating.value;
     }
@@ -153,6 +155,17 @@ template <class T> class BackwardRow {
   }
 
  private:
+  // The gradient of y, summed over its readers.
+  DEVICE Values dy_sum(int k) const {
+    Values sum = dy.values(k);
+    if constexpr (Dy1::kPresent) sum = sum + dy1.values(k);
+    if constexpr (Dy2::kPresent) sum = sum + dy2.values(k);
+    if constexpr (Dy3::kPresent) sum = sum + dy3.values(k);
+    if constexpr (Dy4::kPresent) sum = sum + dy4.values(k);
+    if constexpr (Dy5::kPresent) sum = sum + dy5.values(k);
+    return sum;
+  }
+
   // With kFromOutput, the operand x holds y.
   DEVICE Values xhat(const Args& args, const Parameters<T>& parameters, int k) const {
     if constexpr (kFromOutput) return parameters.undo(args, k, x.values(k));
@@ -169,12 +182,17 @@ template <class T> class BackwardRow {
 
   DEVICE Values dnorm(const Parameters<T>& parameters, int k) const {
     if constexpr (kRotatesLast || kActivates) return held[k];
-    else if constexpr (kGateAfter) return dy.values(k) * Gating<Values>(gate.values(k)).value;
-    else return parameters.gained(k, dy.values(k));
+    else if constexpr (kGateAfter) return dy_sum(k) * Gating<Values>(gate.values(k)).value;
+    else return parameters.gained(k, dy_sum(k));
   }
 
   Fragment<X, T> x, partner_x;
   Fragment<Dy, T> dy, partner_dy;
+  Fragment<Dy1, T> dy1;
+  Fragment<Dy2, T> dy2;
+  Fragment<Dy3, T> dy3;
+  Fragment<Dy4, T> dy4;
+  Fragment<Dy5, T> dy5;
   Fragment<Gate, T> gate;
   Fragment<Dtotal, T> dtotal;
   Fragment<Branch, T> branch;

@@ -12,15 +12,28 @@ template <class V> DEVICE V centred(const V& values, Acc mean) {
   else return values;
 }
 
+// xhat as it meets the weight. A model that scales F.normalize by the root of the width rounds before that, too.
+constexpr bool kRoundsUnitVector = sizeof(UnitFormat) < sizeof(Acc);
+template <class V> DEVICE V rounded_xhat(const Args& args, const V& xhat) {
+  if constexpr (!kRoundsUnitVector) return round_to<XhatFormat>(xhat);
+  const V unit_vector = round_to<UnitFormat>(xhat * multiply(args.inverse_cols, args.xhat_limit));
+  return round_to<XhatFormat>(unit_vector * args.xhat_limit);
+}
+
 // The activation of a gate, or the one that follows the norm, and its derivative.
 template <class V, Activation kCurve = kActivation> struct Gating {
   V value, slope;
 
   DEVICE explicit Gating(const V& gate) {
-    const V sigmoid = V::each([&](int i) { return ::sigmoid<kNarrowResults>(gate.at[i]); });
-    value = kCurve == Activation::kSilu ? gate * sigmoid : sigmoid;
-    const V falling = value * (V(1) - sigmoid);
-    slope = kCurve == Activation::kSilu ? sigmoid + falling : falling;
+    if constexpr (kCurve == Activation::kRelu) {  // it passes a NaN on
+      value = V::each([&](int i) { return gate.at[i] <= 0 ? Acc(0) : gate.at[i]; });
+      slope = V::each([&](int i) { return gate.at[i] <= 0 ? Acc(0) : Acc(1); });
+    } else {
+      const V sigmoid = V::each([&](int i) { return ::sigmoid<kNarrowResults>(gate.at[i]); });
+      value = kCurve == Activation::kSilu ? gate * sigmoid : sigmoid;
+      const V falling = value * (V(1) - sigmoid);
+      slope = kCurve == Activation::kSilu ? sigmoid + falling : falling;
+    }
   }
 
   // A gate's product with x or with the norm.
@@ -82,7 +95,7 @@ template <class T> struct Parameters {
   DEVICE auto apply_packed(const Args& args, int k, const Values& exact_xhat) const {
     using Bits = Packet<NormFormat, T::kElements>;
     if constexpr (kOne16BitFormat<NormFormat, XhatFormat, Weight::Format> && !kOffsetsWeight && !Bias::kPresent)
-      return Bits::pack(exact_xhat) * weight.packets[k];
+      return Bits::pack(kRoundsUnitVector ? rounded_xhat(args, exact_xhat) : exact_xhat) * weight.packets[k];
     else return Bits::pack(unrounded(args, k, exact_xhat));
   }
 
@@ -118,7 +131,7 @@ template <class T> struct Parameters {
 
  private:
   DEVICE Values unrounded(const Args& args, int k, const Values& exact_xhat) const {
-    const Values xhat = round_to<XhatFormat>(exact_xhat);
+    const Values xhat = rounded_xhat(args, exact_xhat);
     if constexpr (kScales && Bias::kPresent && sizeof(ProductFormat) >= sizeof(Acc))
       return multiply_add(xhat, scale(args, k), bias.values(k));
     const Values product = round_to<ProductFormat>(scaled(args, k, xhat));

@@ -4,7 +4,7 @@
 #include "tile/reduce.cuh"
 #include "norm/statistics.cuh"
 
-// What is normalised: x, x * x_scale + residual as it is stored, x times its gate, or x rotated.
+// What is normalised: x, the total x * x_scale + residual, x times its gate, or x rotated.
 template <class T> class ForwardInput {
  public:
   using Values = typename T::Values;
@@ -39,10 +39,12 @@ template <class T> class ForwardInput {
   // Every load of x and the residual precedes this store, as the total may overwrite either.
   DEVICE void combine(const Args& args, const Row& row) {
     UNROLL for (int k = 0; k < T::kVectors; k++) {
-      if constexpr (Residual::kPresent) {
-        auto branch = x.template values<Wide>(k);
-        if constexpr (XScale::kPresent) branch = round_to<BranchFormat>(branch * x_scale.template values<Wide>(k));
-        held.packets[k] = Bits::pack(branch + residual.template values<Wide>(k));
+      if constexpr (kHasTotal) {
+        auto sum = x.template values<Wide>(k);
+        if constexpr (XScale::kPresent) sum = round_to<BranchFormat>(sum * x_scale.template values<Wide>(k));
+        if constexpr (Residual::kPresent) sum = sum + residual.template values<Wide>(k);
+        held.packets[k] = Bits::pack(sum);
+        ::store<Total>(args, tile, row, k, sum);
       } else if constexpr (kGateBefore) {
         held.packets[k] = Bits::pack(Gating<Values>(gate.values(k)).times(x.values(k)));
       } else if constexpr (kRotatesFirst) {
@@ -50,9 +52,9 @@ template <class T> class ForwardInput {
       } else {
         held.packets[k] = x.packets[k];
       }
-      // Without a residual, the total is the staged path's copy of x.
-      if constexpr (Total::kPresent)
-        Fragment<Total, T>::store(args, tile, row.address<Total>(args), row.live, k, summed_or_given(k));
+      // In any other call, this operand is the staged path's copy of x.
+      if constexpr (Total::kPresent && !kHasTotal)
+        Fragment<Total, T>::store(args, tile, row.address<Total>(args), row.live, k, x.packets[k]);
     }
   }
 
@@ -87,15 +89,11 @@ template <class T> class ForwardInput {
   }
 
  private:
+  static constexpr bool kHasTotal = Residual::kPresent || kStartsStream;
   static constexpr bool kAddsDoubles = sizeof(X::Format) == 8 || sizeof(Residual::Format) == 8 || sizeof(XScale::Format) == 8;
   using Wide = Choose<kAddsDoubles, double, Acc>;
   using Held = Fragment<Operand<0, HeldFormat, Access::kAligned>, T>;
   using Bits = typename Held::Bits;
-
-  DEVICE const auto& summed_or_given(int k) const {
-    if constexpr (Residual::kPresent) return held.packets[k];
-    else return x.packets[k];
-  }
 
   const T& tile;
   Fragment<X, T> x, partner_x;
@@ -106,6 +104,12 @@ template <class T> class ForwardInput {
   Rotation<T> rotation;
   Parameters<T> partner_parameters;
 };
+
+// Stores vector k of y, and of its copy in another format if the call has one.
+template <class T> DEVICE void store_y(const Args& args, const T& tile, const Row& row, int k, const typename T::Values& y) {
+  store<Y>(args, tile, row, k, y);
+  if constexpr (Copy::kPresent) store<Copy>(args, tile, row, k, round_to<OutFormat>(y));
+}
 
 // For a tile that holds whole rows. Every thread of the block, or cluster, must take part.
 template <class T> DEVICE Statistics statistics_of(const Args& args, ForwardInput<T>& input, SpanReducer<T, 1>& reduce) {

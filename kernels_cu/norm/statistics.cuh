@@ -45,6 +45,16 @@ DEVICE Acc inverse_sqrt(Acc value) {
   return refined == refined ? refined : estimate;  // the step turns 0 and infinity into NaN
 }
 
+// With kClamps, eps is the least length that a row counts as having. A length is rounded where F.normalize rounds it.
+DEVICE Acc rstd_at_length(const Args& args, Acc length) {
+  return divide(args.xhat_limit, round_to<LengthFormat>(Vector<Acc, 1>(length)).at[0]);
+}
+DEVICE bool is_clamped(const Args& args, Acc rstd) { return kClamps && rstd >= rstd_at_length(args, args.eps); }
+DEVICE Acc clamped(const Args& args, Acc rstd) {
+  if (is_clamped(args, rstd)) return rstd_at_length(args, args.eps);
+  return sizeof(LengthFormat) < sizeof(Acc) ? rstd_at_length(args, divide(args.xhat_limit, rstd)) : rstd;
+}
+
 // Both functions branch on a vote of the warp, and sum_at may hold a barrier. So a block whose rows
 // span several warps must have the same rows in all of them.
 template <class SumAt> DEVICE Acc mean_from(const Args& args, SumAt sum_at) {
@@ -62,12 +72,11 @@ template <class SumAt> DEVICE Acc rstd_from(const Args& args, Acc missed, SumAt 
     // Where the squares overflowed, so may this one, and infinity less infinity would not ask for a rescaling.
     return kCentered && about_mean <= kLargestSafe ? subtract(about_mean, multiply(short_by, short_by)) : about_mean;
   };
-  const Acc variance = variance_at(Unscaled{}, args.eps);
+  const Acc eps = kClamps ? 0 : args.eps, variance = variance_at(Unscaled{}, eps);
   const Acc scale = variance < kSmallestSafe ? kScaleUp : variance > kLargestSafe ? kScaleDown : 1;
   const Acc rstd = inverse_sqrt(variance);
-  if (!warp_any(scale != 1)) return rstd;
-  const Acc eps = multiply(multiply(args.eps, scale), scale);
-  return multiply(inverse_sqrt(variance_at(scale, eps)), scale);
+  if (!warp_any(scale != 1)) return clamped(args, rstd);
+  return clamped(args, multiply(inverse_sqrt(variance_at(scale, multiply(multiply(eps, scale), scale))), scale));
 }
 
 // The staged path keeps two more values for each row of a centred norm: `missed`, and whether the row is far.

@@ -28,6 +28,6 @@ KERNEL(staged_forward, RowTile::kThreads, kBlocksPerSm) {
   } else if constexpr (kFp8Largest > 0) {
     Quantizer<RowTile>(args, tile, row, y_at).store(args, row, scale);
   } else {
-    UNROLL for (int k = 0; k < RowTile::kVectors; k++) store<Y>(args, tile, row, k, y_at(k));
+    UNROLL for (int k = 0; k < RowTile::kVectors; k++) store_y(args, tile, row, k, y_at(k));
   }
 }

@@ -18,7 +18,7 @@ template <int kSlotIndex, class F, Access kHow, bool kIsStreamed = false, bool k
 };
 using Absent = Operand<0, float32, Access::kAbsent>;
 
-enum class Activation { kNone, kSilu, kSigmoid };
+enum class Activation { kNone, kSilu, kSigmoid, kRelu };
 enum class ScaleFormat { kFloat32, kE8M0, kE8M0Tiled };
 // What the staged path's sums along a row are for. Only rows far from zero take the refined mean and rstd.
 enum class Stage { kNone, kMean, kRstd, kMoments, kRefinedMean, kRefinedRstd, kScale, kGradient, kParameters };
@@ -45,6 +45,7 @@ struct Args {
   i64 zero;     // a zero that the compiler cannot see through
   i64 row_shape[kRowDims], col_shape[kColDims];  // the first size of either is not used
   i64 strides[kSlots][kRowDims + kColDims];  // in bytes
+  // An L2 norm divides its sum of squares by 1, and any other by cols. xhat_limit is the root of that divisor.
   Acc eps, weight_offset, inverse_cols, xhat_limit;
 };
 

@@ -55,7 +55,6 @@ REFUSALS = [
     (rms_norm, {"out": ones(3, 8, dtype=np.float16)}, TypeError, "out has dtype float16.*out_dtype"),
     (rms_norm, {"x": ones(*[1] * 25)}, ValueError, "x has 25 axes; the limit is 24"),
     (add_rms_norm, {"residual": ones(8)}, ValueError, "residual has shape"),
-    (add_rms_norm, {"residual": None}, TypeError, "residual is None"),
     (add_rms_norm, {"residual": X, "residual_out": ones(3, 8, dtype=np.float64)}, TypeError, "residual_out has dtype"),
     (gated_rms_norm, {"gate": ones(3, 1)}, ValueError, "gate has shape"),
     (gated_rms_norm, {"gate": X, "activation": "relu"}, ValueError, "activation is 'relu'"),

@@ -145,7 +145,7 @@ X, STATISTIC = np.ones((2, 6, 5), np.float32), np.ones((2, 3), np.float32)
         ({"channel_axis": -3}, ValueError, "channel_axis is -3"),
         ({"channel_axis": (1, 2)}, TypeError, "channel_axis is .* it must be an int"),
         ({"x": X[0, 0]}, ValueError, "must have from 2 to 24 axes"),
-        ({"post_activation": "relu"}, ValueError, "post_activation is 'relu'"),
+        ({"post_activation": "gelu"}, ValueError, "post_activation is 'gelu'"),
     ],
 )
 def test_refusals_come_before_any_launch(recorder, arguments, error, message):

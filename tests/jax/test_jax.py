@@ -47,6 +47,10 @@ def layer(x):
     return rms(x - x.mean(-1, keepdims=True))
 
 
+def length(x):
+    return jnp.linalg.norm(x, axis=-1, keepdims=True)
+
+
 def rotated(y):
     turned = jnp.concatenate([-y[..., 3:6], y[..., :3]], -1)
     return jnp.concatenate([y[..., :6] * COS + turned * SIN, y[..., 6:]], -1)
@@ -84,6 +88,16 @@ CASES = {
     "groups": (
         lambda x, o, w, s: ours.group_norm(x, 2, w, 2 * w, channel_axis=-1, post_activation="silu"),
         lambda x, o, w, s: jax.nn.silu(grouped(x) * w + 2 * w),
+    ),
+    "a first layer": (lambda x, o, w, s: ours.add_rms_norm(x, None, w), lambda x, o, w, s: (rms(x) * w, x)),
+    "centred gate": (
+        lambda x, o, w, s: ours.gated_rms_norm(x, o, w, centered=True, activation="swish"),
+        lambda x, o, w, s: layer(x) * w * jax.nn.silu(o),
+    ),
+    "L2": (lambda x, o, w, s: ours.l2_norm(x, eps=0.5), lambda x, o, w, s: x / jnp.sqrt(length(x) ** 2 + 0.5)),
+    "L2, clamped in some rows": (
+        lambda x, o, w, s: ours.l2_norm(x, eps=2.5, clamp=True),
+        lambda x, o, w, s: x / jnp.maximum(length(x), 2.5),
     ),
     "first axis": (lambda x, o, w, s: ours.rms_norm(x, s, axis=0), lambda x, o, w, s: rms(x, 0) * s),
 }

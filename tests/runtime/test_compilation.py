@@ -94,6 +94,9 @@ SPILL_CASES = [
     modulation((128, 256, 1152), stepwise=True),
     modulation((2, 4096, 3072), "x_scale", operation="add", stepwise=True),
     {"shape": (1, 96, 399360), "axis": 1, "post_activation": "silu"},
+    {"shape": (1, 96, 399360), "axis": 1, "post_activation": "silu", "clamp": True, "rounds_unit_vector": True},
+    {"shape": (8192, 4096), "operation": "add", "keeps_total_wide": True},
+    {"shape": (1 << 18, 128), "sums_squares": True, "clamp": True},
 ]
 
 

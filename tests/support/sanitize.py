@@ -60,7 +60,7 @@ def run_torch_kernels():
     from cupy_rmsnorm.torch._dispatch.activation import ACTIVATIONS, Activation
     from cupy_rmsnorm.torch._dispatch.projection import project
     from cupy_rmsnorm.torch._dispatch.request import Request
-    from cupy_rmsnorm.torch._fusion.calls import fused_norm
+    from cupy_rmsnorm.torch._fusion.calls import fused_norm, norm_beside_residual
     from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
     from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
 
@@ -88,6 +88,15 @@ def run_torch_kernels():
         kernels.compute(Request(Options(fp8="e4m3"), {"x": x.detach(), "scale": one}, ("y", "amax")))
         x, weight = randn(rows, 520).requires_grad_(), randn(520).requires_grad_()
         rms_norm(x, (520,), weight, memory_efficient=True).backward(randn(rows, 520))
+        # A copy of y and its readers' gradients, a first layer's total, and a clamp with its roundings.
+        text = Options(out_dtype="float32", copy_dtype="bfloat16").text
+        shared = norm_beside_residual(text, False, True, 4, x=x, weight=weight)
+        torch.autograd.backward(shared, [each.detach() for each in shared])
+        for options in (
+            Options(starts_stream=True, keeps_total_wide=True),
+            Options(clamp=True, rounds_unit_vector=True),
+        ):
+            fused_norm(options.text, -1, 520, x=x, weight=weight)[0].backward(randn(rows, 520))
     # A misaligned row is read in aligned pieces, so here, as above, each array ends where a piece does.
     layers = named_operands(randn(4, 328), randn(328), None, [randn(41, 328), randn(41, 328)], [randn(41), None])
     hidden, y = project(Projection(Options(), checked_glu("silu"), returns_normalised=True).text, layers)

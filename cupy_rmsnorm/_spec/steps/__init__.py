@@ -10,9 +10,18 @@ from .gate import Gate
 from .modulation import Modulation
 from .residual import Residual
 from .rotation import Rotation
+from .sharing import Sharing
 
 # In the order in which they apply.
-STEPS: tuple[FusedStep, ...] = (Residual(), Gate(), Rotation(), Modulation(), ActivationAfter(), Quantization())
+STEPS: tuple[FusedStep, ...] = (
+    Residual(),
+    Gate(),
+    Rotation(),
+    Modulation(),
+    ActivationAfter(),
+    Sharing(),
+    Quantization(),
+)
 
 
 def steps_in(options: Options, names: Collection[str]) -> list[FusedStep]:

@@ -1,9 +1,9 @@
-"""silu(norm(x))."""
+"""silu(norm(x)), or relu(norm(x))."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..options import Options
 from .base import Costs, FusedStep
@@ -30,7 +30,16 @@ class ActivationAfter(FusedStep):
         return True
 
     def after_norm(self, formula: Formula[Values], norm: Values) -> Values:
+        if formula.options.post_activation == "relu":
+            return formula.where(_is_cut_off(norm), 0, norm)
         return formula.curve(norm, formula.options.post_activation)
 
     def after_norm_backward(self, formula: Formula[Values], dy: Values, xhat: Values) -> Values:
+        if formula.options.post_activation == "relu":
+            return formula.where(_is_cut_off(formula.affine(xhat)), 0, dy)
         return dy * formula.slope(formula.affine(xhat), formula.options.post_activation)
+
+
+def _is_cut_off(norm: Any) -> object:
+    """By ReLU, which passes a NaN on."""
+    return norm <= 0

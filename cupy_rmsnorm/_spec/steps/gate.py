@@ -62,7 +62,7 @@ class Gate(FusedStep):
     def gradient(self, formula: Formula[Values], name: str, dvalues: Values, xhat: Values | None) -> Values:
         if formula.options.gate_first or xhat is None:
             return dvalues * formula.operand("x") * _slope(formula)
-        return formula.operand("dy") * formula.affine(xhat) * _slope(formula)
+        return formula.dy() * formula.affine(xhat) * _slope(formula)
 
 
 def _factor(formula: Formula[Values]) -> Values:

@@ -57,7 +57,7 @@ class Modulation(FusedStep):
         return dy + formula.affine(xhat) * tangents["gain"] if "gain" in formula else dy
 
     def gradient(self, formula: Formula[Values], name: str, dvalues: Values, xhat: Values | None) -> Values:
-        dy = formula.operand("dy")
+        dy = formula.dy()
         return dy if name == "dshift" or xhat is None else dy * formula.affine(xhat)
 
 

@@ -15,14 +15,16 @@ if TYPE_CHECKING:
     from ..formula import Formula, Values
 
 
+def has_total(options: Options, names: Collection[str]) -> bool:
+    """Whether a call with these inputs works out a total. A backward, which is given rstd, never does."""
+    return "residual" in names or (options.starts_stream and "rstd" not in names)
+
+
 class Residual(FusedStep):
     operands: ClassVar = {
         "residual": Operand(Role.ELEMENTS),
         "total": Operand(
-            Role.ELEMENTS,
-            ("residual_dtype", "residual"),
-            returned=lambda _, names: "residual" in names,
-            argument="residual_out",
+            Role.ELEMENTS, ("residual_dtype", "residual", "x"), returned=has_total, argument="residual_out"
         ),
         "x_scale": Operand(Role.PARAMETER, saved=always),
         # Backward's name for the x that was added to the residual.
@@ -39,12 +41,15 @@ class Residual(FusedStep):
     rounded = ("branch",)  # x · x_scale
 
     def brought_by(self, options: Options, names: Collection[str]) -> str | None:
-        return next((name for name in self.operands if name in names), None)
+        otherwise = "starts_stream" if options.starts_stream else None
+        return next((name for name in self.operands if name in names), otherwise)
 
     def check(self, call: Checker) -> None:
-        if "rstd" not in call.given:  # backward has no residual
+        if "rstd" not in call.given and not call.options.starts_stream:  # backward has no residual
             call.need_with("total", "residual")
             call.need_with("x_scale", "residual")
+        if has_total(call.options, call.given) and call.options.gate_first:
+            call.refuse_together("residual", "gate_first")
         if "x_scale" in call.given:
             call.refuse_memory_efficient("x_scale")
 
@@ -52,21 +57,17 @@ class Residual(FusedStep):
         return {"branch": promoted(x, dtypes["x_scale"])} if "x_scale" in dtypes else {}
 
     def before_norm(self, formula: Formula[Values], values: Values) -> Values:
-        if "residual" not in formula:
+        """By default the total is rounded before it is normalised, so it has the bits of a separate add."""
+        if not has_total(formula.options, formula.dtypes):
             return values
-        return formula.converted(self.results(formula, values)["total"], formula.accumulator)
+        total = _sum(formula) if formula.options.keeps_total_wide else self.results(formula, values)["total"]
+        return formula.converted(total, formula.accumulator)
 
     def results(self, formula: Formula[Values], y: Values) -> dict[str, Values]:
-        """The total is rounded before it is normalised, so it has the bits of a separate add."""
-        if "residual" not in formula:
+        if not has_total(formula.options, formula.dtypes):
             return {}
         if "total" not in formula.known:
-            wide = formula.widest("x", "residual", "x_scale")
-            branch = formula.operand("x", wide)
-            if "x_scale" in formula:
-                branch = formula.rounded(formula.converted(branch * formula.operand("x_scale", wide), wide), "branch")
-            total = formula.converted(branch + formula.operand("residual", wide), wide)
-            formula.known["total"] = formula.stored(total, formula.normalised_dtype)
+            formula.known["total"] = formula.stored(_sum(formula), formula.normalised_dtype)
         return {"total": formula.known["total"]}
 
     def before_norm_backward(self, formula: Formula[Values], dvalues: Values) -> Values:
@@ -79,3 +80,16 @@ class Residual(FusedStep):
 
     def gradient(self, formula: Formula[Values], name: str, dvalues: Values, xhat: Values | None) -> Values:
         return dvalues if name == "dresidual" else dvalues * formula.operand("branch")
+
+
+def _sum(formula: Formula[Values]) -> Values:
+    """The total, before it is rounded to its own dtype."""
+    if "sum" not in formula.known:
+        wide = formula.widest("x", "residual", "x_scale")
+        branch = formula.operand("x", wide)
+        if "x_scale" in formula:
+            branch = formula.rounded(formula.converted(branch * formula.operand("x_scale", wide), wide), "branch")
+        # Adding -0.0 changes no value, and gives an array that is not x itself.
+        residual = formula.operand("residual", wide) if "residual" in formula else -0.0
+        formula.known["sum"] = formula.converted(branch + residual, wide)
+    return formula.known["sum"]

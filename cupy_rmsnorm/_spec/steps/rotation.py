@@ -15,6 +15,7 @@ from ..options import Options
 from ..roles import Operand, Role, always
 from ..strides import is_one
 from .base import Costs, FusedStep
+from .residual import has_total
 
 if TYPE_CHECKING:
     from ..checks import Checker
@@ -36,7 +37,7 @@ class Rotation(FusedStep):
     def check(self, call: Checker) -> None:
         call.need_with("cos", "sin")
         call.need_with("sin", "cos")
-        if "cos" in call.given and "residual" in call.given:
+        if "cos" in call.given and has_total(call.options, call.given):
             call.refuse_together("cos", "residual")
         if call.options.skips_norm and "cos" in call.given and "y" in call.given:
             raise ValueError("skips_norm is True; a rotation alone writes only into a new array")

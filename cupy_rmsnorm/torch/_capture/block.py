@@ -16,6 +16,7 @@ from .._dispatch import checkpoints, internals
 from .._dispatch.kernels import has_kernels
 from .._fusion.log import FusionLog
 from . import arguments, caches, hooks, own_checkpoints, sizes
+from .frame_caches import FrameCacheView
 from .graphs import AlikeBlocks, BlockArguments, BlockGraph, CandidateGraphs, KindOfCall
 from .internals import global_hooks
 from .inventory import Inventory
@@ -28,6 +29,7 @@ _T = TypeVar("_T")
 _log = logging.getLogger("cupy_rmsnorm")
 _TOO_SMALL = 'the call was too small to gain. Pass fuse="always" to fuse it all the same'
 _CACHE_IN_CHECKPOINT = "it was given a cache inside a gradient checkpoint. Pass use_cache=False when you train"
+_FRAMES_IN_CHECKPOINT = "it was given a cache of frames inside a gradient checkpoint"
 _place_of_wrapped = functools.lru_cache(maxsize=256)(own_checkpoints.place_of_wrapped)
 _NO_VIEW = contextlib.nullcontext()
 
@@ -49,6 +51,8 @@ class _Route(NamedTuple):
 
     candidates: CandidateGraphs
     view: caches.CacheView | None
+    frames: FrameCacheView | None
+    given: BlockArguments  # what the graph is called with
     first: Tensor  # the first tensor among the arguments
     step: DecodingStep | None  # the decoding step that is being rehearsed or captured, if this call is part of one
 
@@ -106,16 +110,18 @@ class Block:
         """Raises a Refusal, with nothing changed, if the block's own forward must answer."""
         route = _or_refusal(self._route_of, forward, given)
         with route.view or _NO_VIEW:
-            graph = _or_refusal(self._graph_for, given, route)
+            graph = _or_refusal(self._graph_for, route)
             if route.step:
                 route.step.note_traced_code(graph.code)
             try:
-                result = graph.run(*given.values())
+                result = graph.run(*route.given.values())
             except Exception as error:
                 if route.step or not graph.can_run_again:  # a failed capture says nothing about the graph
                     raise
                 # The block may catch this itself, or may have changed something in Python before it.
                 raise _GraphRaised(graph, error) from None
+        if route.frames:
+            route.frames.copy_back()
         self.calls.fused += 1
         return result
 
@@ -131,9 +137,9 @@ class Block:
             return graph.run(module, args, kwargs) if graph else forward(module, *args, **kwargs)
         try:
             route = _or_refusal(self._route_of, forward, given)
-            if route.view:
-                raise Refusal(_CACHE_IN_CHECKPOINT, tries_parts=False)
-            graph = _or_refusal(self._graph_for, given, route)
+            if route.view or route.frames:
+                raise Refusal(_CACHE_IN_CHECKPOINT if route.view else _FRAMES_IN_CHECKPOINT, tries_parts=False)
+            graph = _or_refusal(self._graph_for, route)
         except Refusal as raised:
             graph, refusal = None, raised.without_frames()
         checkpoint.remember((module, forward), graph)
@@ -172,12 +178,15 @@ class Block:
         types = tuple(map(type, values))
         position = _position_of_cache(types)
         view = None if position is None else caches.CacheView(values[position], inventory.layer_index)
+        frames = FrameCacheView.of(forward, module, args, kwargs) if list in types else None
+        if frames:
+            given = {"module": module, "args": frames.args, "kwargs": frames.kwargs}
         ones = tuple([size == 1 for size in first.shape])  # Dynamo fixes a size of 1
         # The graph of a step with few rows has its linear layers in our kernel, and that of a larger one does not.
         has_few_rows = step is not None and first.shape[:-1].numel() <= MOST_ROWS
         others = _modes(module), types, ones, view and view.outline, has_few_rows
         candidates = alike.candidates_for(KindOfCall(forward, step is not None, hooked, others))
-        return _Route(candidates, view, first, step)
+        return _Route(candidates, view, frames, given, first, step)
 
     def _inventory_of(self, module: Module) -> tuple[Inventory, AlikeBlocks]:
         if self._inventory is None or self._alike is None or not (self._inventory.holds() and self._alike.code.holds()):
@@ -187,8 +196,8 @@ class Block:
             )
         return self._inventory, self._alike
 
-    def _graph_for(self, given: BlockArguments, route: _Route) -> BlockGraph:
-        graph = route.candidates.find(given) or self._new_graph(given, route)
+    def _graph_for(self, route: _Route) -> BlockGraph:
+        graph = route.candidates.find(route.given) or self._new_graph(route)
         if graph.objections:
             raise Refusal(graph.objections[0], tries_parts=False)
         if graph.fuses and not (route.step or self.fusion.is_always):
@@ -207,11 +216,13 @@ class Block:
             if sizes.bytes_of(first) < graph.least_bytes:
                 raise Refusal(_TOO_SMALL, tries_parts=False)
 
-    def _new_graph(self, given: BlockArguments, route: _Route) -> BlockGraph:
-        candidates, view, first, step = route
+    def _new_graph(self, route: _Route) -> BlockGraph:
+        candidates, view, frames, given, first, step = route
         if candidates.refusal:
             raise Refusal(candidates.refusal.reason, candidates.refusal.tries_parts)
-        values = [each for each in (*given["args"], *given["kwargs"].values()) if not view or each is not view.cache]
+        served = view or frames
+        cache = view.cache if view else frames and frames.own_entries
+        values = [each for each in (*given["args"], *given["kwargs"].values()) if not served or each is not cache]
         tensors = [first, *arguments.tensors_in(values)]
         if step and not step.is_rehearsal:
             raise Refusal("transformers calls it in another way while a decoding step is captured", tries_parts=False)
@@ -223,7 +234,7 @@ class Block:
                 for each in inventory.modules:
                     if isinstance(each, PatchedNorm):
                         each._recognise_again_if_changed()
-                graph = alike.add_graph(candidates, given, tensors, view.tensors() if view else [])
+                graph = alike.add_graph(candidates, given, tensors, served.tensors() if served else [])
         except ToBeWatched:
             raise
         except Refusal as refusal:

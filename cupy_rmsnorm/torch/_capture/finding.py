@@ -65,7 +65,7 @@ def _may_hide_a_norm(module: Module) -> bool:
     """Whether it has weights and code of its own. One that has a BatchNorm is taken to need no other norm."""
     parts = list(module.modules())
     has_own_code = any(not type(each).__module__.startswith("torch.") for each in parts)
-    has_statistics = any(hasattr(each, "running_mean") for each in parts)
+    has_statistics = any(getattr(each, "running_mean", None) is not None for each in parts)
     return has_own_code and any(each.ndim > 1 for each in module.parameters()) and not has_statistics
 
 

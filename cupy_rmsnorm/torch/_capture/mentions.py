@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from torch.nn import Module
 
 _SURE = {"rsqrt", "rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm", "rotary_rms_norm", "modulated_norm"}
+_SURE |= {"group_norm", "instance_norm", "_apply_instance_norm", "normalize"}
 _REDUCTIONS = {"mean", "sum", "var", "norm", "vector_norm"}
 _BESIDE_A_REDUCTION = {"sqrt", "keepdim", "keepdims"}
 _MOST_FUNCTIONS = 100

@@ -1,5 +1,6 @@
 """Derivatives through the operators: what forward saves, the backward that all routes share, and tangents."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 from ..._spec.dtypes import dtype_name
 from ..._spec.operands import OPERANDS, Role, forward_results, gradient_names, saved_for_backward, through_total
 from ..._spec.options import Options
+from ..._spec.steps.sharing import FURTHER_GRADIENTS
 from . import internals
 from .formula import TorchFormula
 from .internals import tangents_are_possible, transforms_are_active
@@ -21,6 +23,9 @@ _WRITTEN_IN_PLACE = (
     "cupy_rmsnorm's norm keeps its input for backward, so write `x = x + f(norm(x))` in place of `x += f(norm(x))`. A "
     "patched model keeps a copy if its first step makes such a write. If yours has only now begun to, patch it again."
 )
+# The results that hold y: itself, those whose gradients the kernels add to its own, and its copy in another dtype.
+REPEATS_OF_Y = tuple(name.removeprefix("d") for name in FURTHER_GRADIENTS)
+_FORMS_OF_Y = ("y", *REPEATS_OF_Y, "copy")
 
 
 def needs_derivative(tensors: Tensors) -> bool:
@@ -79,11 +84,11 @@ class ForwardContext(NamedTuple):
         if "rstd" in incoming and self.options.memory_efficient:  # only a second derivative comes this way
             formula = TorchFormula(self.options, tensors)
             xhat, rstd = formula.saved_xhat()
-            through_rstd = xhat * (formula.by_row(incoming["rstd"]) * rstd * rstd / -formula.cols)
+            through_rstd = xhat * (formula.by_row(incoming["rstd"]) * rstd * rstd / -formula.divisor)
             dtotal = through_rstd if dtotal is None else dtotal + through_rstd
         found: dict[str, Tensor] = {}
-        if "y" in incoming:
-            found = _gradients(self.request(present(("dy", "dtotal"), (incoming["y"], dtotal)) | tensors, needs))
+        if of_y := [incoming[name] for name in _FORMS_OF_Y if name in incoming]:
+            found = _gradients(self.request(present(("dy", "dtotal"), (wide_sum(of_y), dtotal)) | tensors, needs))
         elif dtotal is not None:
             formula, reached = TorchFormula(self.options, tensors), through_total(self.request(tensors, needs).results)
             found = formula.as_gradients(reached, formula.through_values(reached, dtotal))
@@ -115,6 +120,12 @@ class DenseGradient(torch.autograd.Function):
 
 def dense(gradient: Tensor) -> Tensor:
     return gradient if gradient.layout == torch.strided else gradient.to_dense()
+
+
+def wide_sum(gradients: Sequence[Tensor]) -> Tensor:
+    """Those that several readers have of a float32 y, or of its 16-bit copies."""
+    first, *others = gradients
+    return functools.reduce(torch.add, map(dense, others), dense(first).float()) if others else first
 
 
 class _Names:
@@ -190,12 +201,15 @@ def _tangents(context: ForwardContext, saved: dict[str, Tensor], given: Tensors)
         name: formula.aligned(name, given[name]) if name in given else xhat.new_zeros(()) for name in context.inputs
     }
     dvalues = formula.tangent_of_values(tangent).expand(xhat.shape)
-    found = {"total": dvalues.to(saved["x"].dtype).contiguous()} if "residual" in tangent else {}
+    found = {"total": dvalues.to(saved["x"].dtype).contiguous()} if "total" in context.outputs else {}
     # xhat's Jacobian is symmetric, so the backward kernel applies it.
     statistics: Tensors = {name: saved[name] for name in ("rstd", "mean") if name in saved}
     jacobian = Request(context.options.bare, {"dy": dvalues, "x": formula.values(), **statistics}, ("dx",))
     dxhat = dvalues if context.options.skips_norm else _apply(Backward, jacobian)["dx"]
-    return found | {"y": formula.converted(formula.tangent_of_y(xhat, dxhat, tangent), formula.out_dtype)}
+    found["y"] = formula.converted(formula.tangent_of_y(xhat, dxhat, tangent), formula.out_dtype)
+    if copy_dtype := context.options.copy_dtype:
+        found["copy"] = formula.converted(found["y"], copy_dtype)
+    return found
 
 
 def _differentiate(request: Request) -> dict[str, Tensor]:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from ..._spec.operands import forward_results
-from ..._spec.options import Options, from_text
+from ..._spec.options import from_text
 from . import prepared
-from .autograd import ForwardContext, dense, saved_tensors
-from .internals import direct_apply, guards_suffice, is_plain, is_transformed, is_watched
+from .autograd import REPEATS_OF_Y, ForwardContext, saved_tensors, wide_sum
+from .internals import direct_apply, guards_suffice, is_plain, is_watched
 from .kernels import kernel_call, picker
-from .operators import compute_or_show, dispatch
+from .operators import dispatch
 from .prepared import Run
 from .request import Request, present
 
@@ -33,7 +33,7 @@ def norm_beside_residual(options: str, adds: bool, forks: bool, readers: int, **
 
     With `adds`, the shift is that stream, and its gradient is y's own. With `forks`, x is returned after y, and the
     gradient that arrives there is added to dx inside the kernel. For each of the `readers` after the first, y is
-    returned once more at the end, and their gradients are summed in float32.
+    returned once more at the end, in `copy_dtype` if the options have one. Their gradients are summed in float32.
     """
     given, key = [*tensors.values()], (options, adds, forks, readers, *tensors)
     if guards_suffice() and (known := prepared.find(key, given)):
@@ -61,16 +61,22 @@ class _DifferentiableCall:
         readers: int = 1,
     ) -> None:
         options, tensors, results = request
-        self.inputs, self.readers = tuple(tensors), readers
+        self.inputs = tuple(tensors)
         self.context = context = ForwardContext.of(
             options, {name: t for name, t in tensors.items() if not (adds and name == "shift")}
         )
         self.launch = prepare(request._replace(results=context.outputs))
         # Backward then multiplies by rstd, so a second derivative must flow through it.
         results = (*results, "rstd") if options.memory_efficient else results
+        others = [name for name in results if name != "copy"]
+        repeated = "copy" if options.copy_dtype else "y"
+        self.repeats = max(readers - 1, results.count("copy"))
+        returned = (*others, *(["x"] if forks else []), *[repeated] * self.repeats)
+        self.returned = picker([*tensors, *context.outputs], returned)
         # The gradient that arrives at a forked x is added to dx, as a total's is.
-        self.returned_names = (*results, "total") if forks else results
-        self.returned = picker([*tensors, *context.outputs], (*results, "x") if forks else results)
+        self.returned_names = (*others, *(["total"] if forks else []), *REPEATS_OF_Y[: self.repeats])
+        # How many of y's gradients the kernels can add up. That of a shift is their sum, which must then exist.
+        self.most_gradients = 1 if adds or options.groups or "cos" in tensors else 1 + len(REPEATS_OF_Y)
         self.saved = picker([*tensors, *context.outputs], [*context.saved.values()])
         self.has_several = len(self.returned_names) > 1
 
@@ -135,32 +141,21 @@ class CupyNorm(torch.autograd.Function):
 
 
 class _SharedNorm(torch.autograd.Function):
-    """Its 16-bit y stands for a float32 one that each reader would cast, so their gradients meet in float32."""
+    """Its 16-bit results stand for a float32 y that each reader would cast, so their gradients meet in float32."""
 
     @staticmethod
     def forward(ctx: Any, call: _DifferentiableCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = CupyNorm.forward(ctx, call, *tensors)
-        ctx.set_materialize_grads(False)
-        return (*results, *[results[0].detach() for _ in range(call.readers - 1)])
+        return (*results[: -call.repeats], *[each.detach() for each in results[-call.repeats :]])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        count = len(ctx.call.returned_names)
-        of_y = [each for each in (gradients[0], *gradients[count:]) if each is not None]
-        if not of_y and count == 1:
-            return (None,) * len(ctx.needs_input_grad)
-        return CupyNorm.backward(ctx, _wide_sum(of_y) if of_y else None, *gradients[1:count])
+        repeats, most = ctx.call.repeats, ctx.call.most_gradients
+        of_y = [each for each in (gradients[0], *gradients[-repeats:]) if each is not None]
+        if len(of_y) > most:
+            of_y[most - 1 :] = [wide_sum(of_y[most - 1 :])]
+        first, *further = of_y or [None]
+        return CupyNorm.backward(ctx, first, *gradients[1:-repeats], *further)
 
 
-def _wide_sum(terms: Sequence[Tensor]) -> Tensor:
-    """In float32, three terms to a pass. Torch would make a float32 copy of each."""
-    if len(terms) == 1:
-        return terms[0]
-    if is_grad_enabled() or not all(is_plain(each) and not (each.is_sparse or is_transformed(each)) for each in terms):
-        return functools.reduce(torch.add, [dense(each).float() for each in terms])
-    tensors = present(("x", "shift", "bias"), terms)
-    return _wide_sum([compute_or_show(Request(_WIDE_SUM, tensors, ("y",)))["y"], *terms[3:]])
-
-
-_WIDE_SUM = Options(skips_norm=True, out_dtype="float32")
 _apply, _apply_shared = direct_apply(CupyNorm), direct_apply(_SharedNorm)

@@ -23,10 +23,6 @@ class TorchFormula(Formula[Tensor]):  # type: ignore[type-var]
         super().__init__(options, tensors, dtypes, options.axis or ())
         self.portable = portable
 
-    @property
-    def cols(self) -> int:
-        return math.prod(self.operands["x"].shape[axis] for axis in self.axes)
-
     def aligned(self, name: str, tensor: Tensor, dtype: str | None = None) -> Tensor:
         """What `operand` does, for an operand's tangent too."""
         if OPERANDS[name].role is Role.PARAMETER and tensor.ndim == len(self.axes):
@@ -69,7 +65,7 @@ class TorchFormula(Formula[Tensor]):  # type: ignore[type-var]
         if self.portable or self.normalised_dtype == "float16" or any(values.shape[axis] == 0 for axis in axes):
             return None
         most = 1000 if self.accumulator == "float64" else 120
-        largest = values.detach().abs().amax(axes, keepdim=True).clamp(min=self.eps**0.5)
+        largest = values.detach().abs().amax(axes, keepdim=True).clamp(min=self.least_root)
         return torch.exp2(largest.log2().floor().nan_to_num(0).clamp(-most, most))
 
     def inverse_root(self, mean_square: Tensor, unit: Tensor | None) -> Tensor:
@@ -117,6 +113,8 @@ class TorchFormula(Formula[Tensor]):  # type: ignore[type-var]
             return self.as_gradients(names, self.backward(names, *self.saved_xhat()))
         found = self.forward()
         dtypes = {"y": self.options.fp8_dtype or self.out_dtype, "normalized": self.out_dtype}
+        if self.options.copy_dtype:
+            dtypes["copy"] = self.options.copy_dtype
         if self.options.scale_format != "float32":
             dtypes["scale_out"] = "uint8"
         for name in names:
@@ -149,6 +147,6 @@ class TorchFormula(Formula[Tensor]):  # type: ignore[type-var]
             return xhat, statistics["rstd"]
         xhat = self.operand("x") - self.operand("bias") if "bias" in self else self.operand("x")
         if "weight" in self:
-            lost, limit = self.weight().abs() < _FLOAT32.tiny, self.cols**0.5
+            lost, limit = self.weight().abs() < _FLOAT32.tiny, self.divisor**0.5
             xhat = torch.where(lost, 0, xhat / torch.where(lost, 1, self.weight())).clamp(-limit, limit)
         return xhat, self.by_row(self.operands["rstd"])

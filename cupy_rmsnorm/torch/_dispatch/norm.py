@@ -34,6 +34,18 @@ def norm_settings(shape: Any, /, **options: Any) -> NormSettings:
     return _checked_norm(shape, options)
 
 
+def settings_along(x: torch.Tensor, axis: object, /, **options: Any) -> NormSettings:
+    """For a norm over any axes of x, whatever their sizes."""
+    axes = tuple(axis) if isinstance(axis, (tuple, list)) else (axis,)
+    if not axes or not all(isinstance(each, numbers.Integral) and not isinstance(each, bool) for each in axes):
+        raise TypeError(f"axis is {axis!r}; it must be an int or a tuple of ints")
+    if isinstance(x, torch.Tensor) and not all(-x.ndim <= each < x.ndim for each in axes):
+        raise ValueError(f"axis is {axis}, out of range for input of shape {tuple(x.shape)}")
+    if axes == (-1,):
+        return norm_settings(x.shape[-1], **options)
+    return norm_settings(x.shape[axes[0]], axis=axes[0], other_axes=axes[1:], **options)
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
 def _known_norm(*sizes: object, **options: object) -> NormSettings:
     """The shape comes unpacked, so that the cache tells (8,) from (8.0,) as it tells 1.0 from True."""
@@ -80,7 +92,9 @@ def specialised(value: _T) -> _T:
 
 
 @constant_under_dynamo
-def _options_text(dims: int, eps: object = None, axis: object = None, **options: object) -> str:
+def _options_text(
+    dims: int, eps: object = None, axis: object = None, other_axes: tuple[int, ...] = (), **options: object
+) -> str:
     for name in DTYPE_OPTIONS:
         if not isinstance(options.get(name), (torch.dtype, type(None))):
             raise TypeError(f"{name} is {options[name]!r}; it must be a torch.dtype")
@@ -89,10 +103,11 @@ def _options_text(dims: int, eps: object = None, axis: object = None, **options:
     if axis is not None and (isinstance(axis, bool) or not isinstance(axis, numbers.Integral)):
         raise TypeError(f"axis is {axis!r}; it must be an int: where normalized_shape starts")
     start = -dims if axis is None else int(axis)
-    return checked_options(axis=tuple(range(start, start + dims)), **options).text
+    return checked_options(axis=(*range(start, start + dims), *other_axes), **options).text
 
 
 CENTERED, RMS = True, False
+HAS_RESIDUAL = False  # as the value of `starts_stream`
 _COMMON = ("eps", "weight_offset", "rounding", "out_dtype", "memory_efficient", "centered", "axis")
 plain_norm = _by_position(*_COMMON, "post_activation")
-added_norm = _by_position(*_COMMON, "residual_dtype")
+added_norm = _by_position(*_COMMON, "residual_dtype", "starts_stream")

@@ -184,7 +184,8 @@ def _is_plain_function(function: object, name: str) -> bool:
 def written_by(node: Node) -> list[Node]:
     """The tensors that it may write into."""
     kind, name = operation(node)
-    if kind is NodeKind.UNKNOWN or name in _STATISTICS_KEEPERS or internals.operator_writes(node.target):
+    keeps_statistics = name in _STATISTICS_KEEPERS and has_running_statistics(node)
+    if kind is NodeKind.UNKNOWN or keeps_statistics or internals.operator_writes(node.target):
         return node.all_input_nodes
     if any(node.target is each for each in _declared_writers):
         return node.all_input_nodes
@@ -195,6 +196,12 @@ def written_by(node: Node) -> list[Node]:
     if name.endswith("_") and name not in ("and_", "or_", "not_", "is_"):
         return node.all_input_nodes[:1]
     return node.all_input_nodes[:1] if name in _IN_PLACE_OPERATORS or _is_told_to_write(node) else []
+
+
+def has_running_statistics(node: Node) -> bool:
+    """Of a call of batch_norm or instance_norm. Only the public functions take their arguments in this order."""
+    is_public = getattr(node.target, "__module__", None) == "torch.nn.functional"
+    return not is_public or any(argument(node, *each) is not None for each in ((1, "running_mean"), (2, "running_var")))
 
 
 def _is_told_to_write(node: Node) -> bool:

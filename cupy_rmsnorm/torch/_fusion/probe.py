@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._recognise.agreement import agree
+from .._recognise.agreement import agree, agree_as_gradients, is_within
 from .checks import inputs_of
 from .internals import example_of, example_size
 from .operations import name_of, widens_its_operands
 from .rewrite import Rewrite, RewriteRefused, Rows
 from .values import Value, is_tensor, remember, value
 
-# By the item size of the narrowest tensor. Eager code rounds a 16-bit gradient at every step, and the kernels once.
-_GRADIENT_ERRORS = {2: 0.03, 4: 1e-4, 8: 1e-9}
-# `_linear` rounds each term of a sum, and cuBLAS may round partial sums. A wrong guess is off by about 1.
-_ERROR_OF_PRODUCTS = 0.02
+# Where the bits cannot be the same. `_linear` rounds each term of a sum, cuBLAS may round partial sums, and torch's
+# GroupNorm rounds its statistics. A wrong guess is off by about 1.
+_LOOSE_ERROR = 0.02
 # The least and the largest size of a row's elements. Their squares, and their gradients, stay in range.
 _SIZES, _SIZES_OF_FLOAT16 = (1e-9, 1e3), (1e-3, 30.0)
 
@@ -48,8 +47,9 @@ def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Out
 
     relaid = []
     for output, ours, theirs in zip(rewrite.outputs, found.outputs, wanted.outputs, strict=True):
-        agrees = _is_near if rewrite.matrices else agree
-        if theirs.dtype != value(output).dtype or not agrees(ours, theirs.detach()):
+        is_loose = rewrite.matrices or (rewrite.rounds_less and theirs.itemsize == 2)
+        agrees = is_within(ours, theirs.detach(), _LOOSE_ERROR) if is_loose else agree(ours, theirs.detach())
+        if theirs.dtype != value(output).dtype or not agrees:
             raise RewriteRefused("the kernels give other values on a probe, or round them otherwise")
         if rewrite.keeps_layout and not _lie_alike(ours, theirs):
             if not theirs.is_contiguous():
@@ -60,7 +60,7 @@ def probe(rewrite: Rewrite, new: Sequence[Node], results: Sequence[Node]) -> Out
     leaves = [each for each in given.values() if isinstance(each, Tensor) and each.requires_grad]
     incoming = [_drawn(value(each), random).detach() if value(each).requires_grad else None for each in rewrite.outputs]
     for ours, theirs in zip(*(_gradients(run, leaves, incoming) for run in (found, wanted)), strict=True):
-        if not _length(ours - theirs) <= _GRADIENT_ERRORS[narrowest] * _length(theirs):
+        if not agree_as_gradients(ours, theirs, narrowest):
             raise RewriteRefused("the kernels give other gradients on a probe")
     return Outcome(relaid, found.saved, [node for node in found.saved if node not in wanted.saved])
 
@@ -78,15 +78,6 @@ def _gradients(run: _ProbeResults, leaves: Sequence[Tensor], incoming: Sequence[
     ys = [y for y, dy in zip(run.outputs, incoming, strict=True) if dy is not None]
     dys = [dy for dy in incoming if dy is not None]
     return torch.autograd.grad(ys, leaves, dys, materialize_grads=True) if ys else ()
-
-
-def _length(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float64))  # type: ignore[no-any-return]
-
-
-def _is_near(found: Tensor, wanted: Tensor) -> bool:
-    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-    return is_alike and bool(_length(found - wanted) <= _ERROR_OF_PRODUCTS * _length(wanted))
 
 
 def _lie_alike(a: Tensor, b: Tensor) -> bool:

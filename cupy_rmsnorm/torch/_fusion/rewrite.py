@@ -39,6 +39,8 @@ class Rewrite(NamedTuple):
     keeps_layout: bool = True  # or else the rule knows that no reader depends on it
     # Those of linear layers. Two kernels sum their products in different orders, so a probe cannot ask for equal bits.
     matrices: Sequence[Node] = ()
+    # In 16 bits the old nodes round a statistic, which the kernels keep whole. So here too the bits may differ.
+    rounds_less: bool = False
 
     def noted(self, note: str) -> "Rewrite":
         return self._replace(findings=[Finding(self.place, note, is_fused=True)])

@@ -16,7 +16,7 @@ from .log import Finding, Place
 from .operations import name_of
 from .rewrite import RewriteRefused
 from .values import is_fixed, value
-from .walking import is_view, source_of, unwidened
+from .walking import is_reshape, is_view, source_of, unwidened
 
 _CALL = "cupy_rmsnorm_call"
 _tracer_of = functools.lru_cache(maxsize=1)(torch.fx.proxy.GraphAppendingTracer)  # proxies that meet must share one
@@ -109,12 +109,18 @@ class NormCall:
         shape = tuple(end.shape[axis] if axis in axes else 1 for axis in range(-rank, 0))
         if axes[0] == -len(axes):
             shape = shape[-len(axes) :]
-        parameters = {
-            name: proxy(each).reshape(shape).node
-            for name, each in self.tensors.items()
-            if name != "x" and value(each).shape != shape
-        }
+        parameters = {name: self._moved(each, trail, shape) for name, each in self.tensors.items() if name != "x"}
         return dataclasses.replace(call.with_tensors(**parameters).with_options(axis=axes), shape=end.shape)
+
+    def _moved(self, parameter: Node, trail: Sequence[Node], row_shape: tuple[int, ...]) -> Node:
+        """The parameter as it lies along x after those views. `row_shape` is then that of one which all rows share."""
+        sizes = value(parameter).shape
+        if math.prod(sizes) == math.prod(row_shape):
+            return parameter if sizes == row_shape else proxy(parameter).reshape(row_shape).node  # type: ignore[no-any-return]
+        if any(is_reshape(each) for each in trail[1:]):
+            raise RewriteRefused("a view reshapes the axes along which its weight differs")
+        along_x = proxy(parameter).reshape((1,) * (len(self.shape) - len(sizes)) + sizes)
+        return through_views(along_x.node, trail[1:])
 
 
 class Site(NamedTuple):

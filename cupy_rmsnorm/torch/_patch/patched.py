@@ -22,8 +22,9 @@ from .._dispatch.kernels import has_kernels
 from .._dispatch.overwriting import OverwriteDetector
 from .._dispatch.route import normalize
 from .._recognise.arithmetic import PatchOptions
-from .._recognise.recognition import Recognition, recognise, unrecognised
+from .._recognise.recognition import Recognition, recognise, standing_in, unrecognised
 from .classes import FUSION, ModuleClass, ask_for_fusion, become, forward_like
+from .library_norms import by_stand_in, stand_in_for
 
 OPTIONS = (
     "_cupy_rmsnorm"  # the attribute with PatchOptions as a dict. Of our attributes, only it and FUSION are pickled
@@ -52,7 +53,7 @@ class Patched(PatchedNorm):
     _cupy_rmsnorm_state: _NormState | None = None
 
     def extra_repr(self) -> str:
-        is_served = self._cupy_rmsnorm_state is not None and self._cupy_rmsnorm_state.recognition.arithmetic is not None
+        is_served = self._cupy_rmsnorm_state is not None and self._cupy_rmsnorm_state.recognition.is_taken
         own = super().extra_repr()
         return ", ".join(filter(None, [own, "patched by cupy_rmsnorm"])) if is_served else own
 
@@ -69,7 +70,13 @@ class Patched(PatchedNorm):
         super().__setstate__(state)
         if OPTIONS in state:
             settings = PatchOptions(**_stored.patch_options(state[OPTIONS], PatchOptions._fields))
-            adopt(self, recognise(self, self._unpatched_class, at_rest=True)[0], settings)
+            adopt(self, first_recognition(self, self._unpatched_class), settings)
+
+
+def first_recognition(module: torch.nn.Module, original: ModuleClass) -> Recognition:
+    if stand_in := stand_in_for(module, original):
+        return standing_in(original, original.forward, stand_in)  # type: ignore[arg-type]
+    return recognise(module, original, at_rest=True)[0]
 
 
 def adopt(module: torch.nn.Module, recognition: Recognition, settings: PatchOptions) -> _NormState:
@@ -124,7 +131,8 @@ def _call(module: Patched, original: ModuleClass, args: tuple[Any, ...], kwargs:
         if arithmetic and recognition.forward is original.forward and recognition.reads.settings_hold(module):
             weight = own_parameters(module).get(arithmetic.weight)
             is_saved = has_grad_mode and (x.requires_grad or (weight is not None and weight.requires_grad))
-            if not is_saved or state.settings.memory_efficient or state.overwrites.is_idle():
+            saves_output = state.settings.memory_efficient and not arithmetic.clamp
+            if not is_saved or saves_output or state.overwrites.is_idle():
                 key = state.identity, has_grad_mode, torch.is_autocast_enabled()
                 if known := prepared.find(key, (x, weight)):
                     return known.run(x, weight)[0]
@@ -159,6 +167,10 @@ def _on_kernels(
     """The norm's result, or None if the module's own forward must take this call."""
     given = [*args, *kwargs.values()]
     _guard_on(state.identity)
+    if (stand_in := state.recognition.stand_in) and state.recognition.forward is original.forward:
+        if is_dynamo_compiling():
+            ask_for_fusion(module)
+        return by_stand_in(module, original, stand_in, args, kwargs)  # type: ignore[no-any-return]
     if not given or not all(each is None or _is_served(each) for each in given):
         return None
     if state.settings.skips_small and _own_forward_is_faster(state, given[0]):
@@ -179,7 +191,7 @@ def _on_kernels(
     norm = arithmetic.norm(x, gate, weight, state.settings.memory_efficient)
     if is_dynamo_compiling():
         ask_for_fusion(module)
-    saves_input = gate is not None or not state.settings.memory_efficient
+    saves_input = gate is not None or arithmetic.clamp or not state.settings.memory_efficient
     may_be_overwritten = saves_input and is_grad_enabled() and _runs_eagerly() and not state.overwrites.is_idle()
     if may_be_overwritten and any(each is not None and each.requires_grad for each in (x, gate, weight, bias)):
 

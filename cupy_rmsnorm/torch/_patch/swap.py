@@ -13,10 +13,11 @@ from .._capture.hooks import described
 from .._decode.loops import can_generate
 from .._fusion.log import Entry
 from .._recognise.arithmetic import PatchOptions
-from .._recognise.recognition import Recognition, recognise, unrecognised
+from .._recognise.recognition import Recognition, unrecognised
 from . import hub_kernels
 from .classes import FUSION, ModuleClass, become, keepers_of_forward
-from .patched import Patched, adopt, patched_class, restore
+from .library_norms import stand_in_for
+from .patched import Patched, adopt, first_recognition, patched_class, restore
 from .report import PatchReport
 
 _NAMED_LIKE_A_NORM = re.compile(r"(?i)rms|norm(?!al)")
@@ -25,7 +26,8 @@ _MODEL = {"model": "any torch.nn.Module, on the meta device too, or a pipeline o
 
 @documented(
     _MODEL,
-    memory_efficient="has each norm save its output for backward in place of its input. Gated norms ignore it.",
+    memory_efficient="has each norm save its output for backward in place of its input. Gated norms ignore it, and "
+    "so do those that call F.normalize.",
     layer_norms="also takes LayerNorms and GroupNorms.",
     exact="if it is False, also takes norms that round otherwise than the kernels in 16 bits.",
     fuse='folds into each norm what stands next to it, in calls that are large enough to gain. "always" does so in '
@@ -88,11 +90,11 @@ def _patch_norms(
     for name, module in _named_modules(roots):
         original = module._unpatched_class if isinstance(module, Patched) else type(module)
         recognition = unrecognised(original, "it is excluded") if module in excluded else _recognition(module, original)
-        if (recognition := recognition.under(settings)).arithmetic:
+        if (recognition := recognition.under(settings)).is_taken:
             adopt(module, recognition, settings)
             if not isinstance(module, Patched):
                 become(module, patched_class(original))  # type: ignore[arg-type]
-            patched.append(Entry(name, original.__name__, recognition.arithmetic.summary(settings.memory_efficient)))
+            patched.append(Entry(name, original.__name__, recognition.summary(settings.memory_efficient)))
         elif recognition.is_near or any(_NAMED_LIKE_A_NORM.search(each.__name__) for each in original.__mro__):
             left[module] = Entry(name, original.__name__, recognition.reason)
     # A wrapper such as AdaLN is named like a norm too, but the norm inside it has been taken.
@@ -148,8 +150,8 @@ def _recognition(module: torch.nn.Module, original: ModuleClass) -> Recognition:
         return unrecognised(torch.nn.Module, "it has been compiled to TorchScript")
     if getattr(module, "runs_on_cupy_rmsnorm", False):
         return unrecognised(original, "it already runs on these kernels")
-    if next(module.children(), None) is not None:
+    if next(module.children(), None) is not None and not stand_in_for(module, original):
         return unrecognised(original, "it has submodules")
     if "forward" in vars(module) and next(keepers_of_forward(module, type(module).forward), None) is None:
         return unrecognised(original, f"its forward has been replaced by {described(vars(module)['forward'])}")
-    return recognise(module, original, at_rest=True)[0]
+    return first_recognition(module, original)

@@ -11,6 +11,8 @@ from torch import Tensor
 
 _T = TypeVar("_T")
 ROUNDING_OF_SUMS = 1e-5
+# By the item size of the narrowest tensor. Eager code rounds a 16-bit gradient at every step, and the kernels once.
+_GRADIENT_ERRORS = {2: 0.03, 4: 1e-4, 8: 1e-9}
 _probing = threading.Lock()
 _ELEMENTS_AT_ONCE = 1 << 22  # a probe of a graph is as large as the model's activations
 
@@ -43,3 +45,17 @@ def agree(found: object, wanted: Tensor, tolerance: float = ROUNDING_OF_SUMS) ->
             return False
         differing += int((error > tolerance).sum())
     return differing < 0.01 * wanted.numel()
+
+
+def agree_as_gradients(found: Tensor, wanted: Tensor, narrowest_itemsize: int) -> bool:
+    return is_within(found, wanted, _GRADIENT_ERRORS[narrowest_itemsize])
+
+
+def is_within(found: Tensor, wanted: Tensor, share: float) -> bool:
+    """Whether their difference is at most that share as long as the wanted one."""
+    is_alike = (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    return is_alike and bool(_length(found - wanted) <= share * _length(wanted))
+
+
+def _length(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float64))  # type: ignore[no-any-return]

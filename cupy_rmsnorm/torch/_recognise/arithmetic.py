@@ -45,11 +45,12 @@ class Arithmetic:
     groups: int | None = None  # of a GroupNorm
     axis: int | None = None  # 1 for channels first
     flattens: bool = False  # a weight of a shape like (C, 1, 1)
-    has_floor: bool = False  # eps stands for F.normalize's least length
+    clamp: bool = False  # eps is F.normalize's least length
     is_exact: bool = True  # or else it rounds otherwise in 16 bits
     fixed_order: str | None = None  # of the result in memory, whatever the input's: "contiguous" or "channels last"
     offset_is_rounded: bool = False  # to the weight's dtype
     rounding: str = "once"
+    further_roundings: tuple[str, ...] = ()  # the options that ask for them, such as "stepwise" for a gate's
     output: str = "input"  # its dtype: that, "promoted" with the weight's, or "narrow weight" as in T5
     native: str | None = None  # the norm function of torch's that its own forward calls, if it calls nothing else
 
@@ -64,7 +65,7 @@ class Arithmetic:
         """This arithmetic, limited to the calls that the options allow. If they allow none, the reason as text."""
         is_loose = settings.exact and not self.is_exact
         # Vision models leave a norm's precision to autocast, under which it is float32's.
-        serves_float32 = self.axis is not None and not self.has_floor
+        serves_float32 = self.axis is not None
         lacking = {}
         if self.centered and not settings.layer_norms:
             lacking["layer_norms=True"] = f"it is a {self._kind}"
@@ -103,9 +104,9 @@ class Arithmetic:
     def norm(
         self, x: Tensor, gate: Tensor | None, weight: Tensor | None, memory_efficient: bool, widened: bool = False
     ) -> NormSettings:
-        rounding, out_dtype = self.rounding, None
+        rounding, out_dtype, further = self.rounding, None, self.further_roundings
         if widened or self._is_widened(x, gate, weight):
-            rounding, out_dtype = "once", torch.float32
+            rounding, out_dtype, further = "once", torch.float32, ()
         elif weight is not None and weight.dtype != x.dtype and self.output != "input":
             out_dtype = torch.promote_types(x.dtype, weight.dtype)
             if self.output == "narrow weight":
@@ -121,27 +122,20 @@ class Arithmetic:
                 out_dtype=out_dtype,
                 y_order=tuple(range(x.ndim)),
             )
-        offset = 0.0 if self.offset_is_rounded else self.weight_offset
-        if gate is not None:
-            return norm_settings(
-                shape,
-                eps=self.eps,
-                weight_offset=offset,
-                rounding=rounding,
-                out_dtype=out_dtype,
-                activation=self.activation,
-                gate_first=self.gate_first,
-            )
+        gating = {} if gate is None else {"activation": self.activation, "gate_first": self.gate_first}
         return norm_settings(
             shape,
             axis=self.axis,
             eps=self.eps,
-            weight_offset=offset,
+            weight_offset=0.0 if self.offset_is_rounded else self.weight_offset,
             rounding=rounding,
             out_dtype=out_dtype,
-            memory_efficient=memory_efficient,
+            memory_efficient=memory_efficient and gate is None and not self.clamp,
             centered=self.centered,
             sums_squares=self.sums_squares,
+            clamp=self.clamp,
+            **gating,
+            **dict.fromkeys(further, True),
         )
 
     def apply(
@@ -180,6 +174,7 @@ class Arithmetic:
         for applies, text in (
             (self.centered, self._kind),
             (self.sums_squares, "L2"),
+            ("stepwise" in self.further_roundings, "rounds its gate's product"),
             (self.axis and not self.groups, "channels first"),
             (not self.is_exact and serves_16_bits, "inexact: rounds otherwise than its own forward in 16 bits"),
             (
@@ -198,7 +193,7 @@ class Arithmetic:
                 "keeps its own forward for sizes of 1 that it tests for",
             ),
             (self.widened_dtypes == (), "keeps its own forward for 16-bit inputs under autocast"),
-            (memory_efficient and not self.activation, "memory-efficient"),
+            (memory_efficient and not (self.activation or self.clamp), "memory-efficient"),
         ):
             if applies:
                 words.append(text)

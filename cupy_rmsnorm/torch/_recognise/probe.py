@@ -53,6 +53,17 @@ def _by_formula(
     return [TorchFormula(from_text(norm.options), given).results(("y",))["y"]]
 
 
+def _further_roundings(arithmetic: Arithmetic) -> list[tuple[str, ...]]:
+    """Each set of the options that round a step which this arithmetic has, fewest first."""
+    has_step = {
+        "stepwise": arithmetic.activation is not None,
+        "rounds_length": arithmetic.clamp,
+        "rounds_unit_vector": arithmetic.clamp and not arithmetic.sums_squares,
+    }
+    names = [name for name, is_there in has_step.items() if is_there]
+    return [each for count in range(len(names) + 1) for each in itertools.combinations(names, count)]
+
+
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape if len(shape) == 1 else tuple(size for size in shape if size != 1)
 
@@ -158,8 +169,8 @@ class Prober:
         """Candidates that differ in float32, made of what the forward read."""
         values = [*self.reads.attributes.values(), *(each.value for each in self.reads.outside), *self.reads.constants]
         epsilons = [*dict.fromkeys(float(v) for v in values if isinstance(v, float) and 0 <= v < 1), None, 0.0]
-        if has_floor := self.observer.floor is not None:
-            epsilons = [(self.observer.floor or 0) ** 2 / math.prod(self.shape)]
+        if clamp := self.observer.floor is not None:
+            epsilons = [self.observer.floor]
         groups = self.observer.groups
         if groups and (self.axis != 1 or len(self.signature) == 2 or self.shape[0] % groups):
             return
@@ -169,17 +180,16 @@ class Prober:
             "groups": groups,
             "axis": self.axis,
             "flattens": any(self.reads.tensors[name] != self.shape for name in names),
-            "has_floor": has_floor,
-            "is_exact": not has_floor,
+            "clamp": clamp,
         }
-        if common["centered"] and len(self.signature) == 2:
+        if common["centered"] and clamp:
             return
         parameters = [*itertools.permutations([*names, None], 2), (None, None)]
         width = self.shape[-1]
         divisors = [n for n in values if type(n) is int and 1 < n < width and width % n == 0 and not self.axis]
         group_sizes = [None, *dict.fromkeys(size for n in divisors for size in (n, width // n))]
         gates = itertools.product(("silu", "sigmoid"), (False, True)) if len(self.signature) == 2 else [(None, False)]
-        may_be_l2 = len(self.signature) == 1 and not (common["centered"] or has_floor or "mean" in self.observer.called)
+        may_be_l2 = len(self.signature) == 1 and not (common["centered"] or "mean" in self.observer.called)
         candidates = itertools.product(
             (False, True) if may_be_l2 else (False,), parameters, epsilons, group_sizes, gates
         )
@@ -252,14 +262,15 @@ class Prober:
         exact, attributes = self._exact_eps(arithmetic)
         rows = (*self.rows[:-1], max(7, 1024 // math.prod(self.shape)) | 1)
         trials = [self.trial(rows, Dtypes(x, x, parameters), **attributes) for x, parameters in _USUAL_DTYPES]
-        for is_exact, rounding, output, offset_is_rounded in itertools.product(
-            dict.fromkeys((arithmetic.is_exact, False)),
+        for is_exact, further, rounding, output, offset_is_rounded in itertools.product(
+            (True, False),
+            _further_roundings(arithmetic),
             ("once",) if arithmetic.groups else ("once", "before_weight"),
             ("input", "promoted", "narrow weight"),
             (False, True) if arithmetic.weight else (False,),
         ):
             choice: Any = {"rounding": rounding, "output": output, "offset_is_rounded": offset_is_rounded}
-            tried = dataclasses.replace(exact, is_exact=is_exact, **choice)
+            tried = dataclasses.replace(exact, is_exact=is_exact, further_roundings=further, **choice)
             # Squares that are taken in float16 overflow.
             if all(t.output is None or self.explains(tried, t) or (t.x.dtype == _F16 and not is_exact) for t in trials):
                 return dataclasses.replace(tried, eps=arithmetic.eps)
@@ -300,7 +311,7 @@ class Prober:
         widened = tuple(each for each in every if agrees(self.rows, each)) if self.observer.autocasts else None
         return dataclasses.replace(
             arithmetic,
-            shape=None if is_any_width and not arithmetic.has_floor else arithmetic.shape,
+            shape=None if is_any_width else arithmetic.shape,
             dtypes=tuple(dtypes),
             ranks=tuple(ranks),
             least_sizes=tuple((*key, least) for key, least in self.observer.least_sizes.items()),

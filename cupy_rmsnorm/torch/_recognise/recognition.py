@@ -1,10 +1,13 @@
 """Whether a module is a norm of ours, and for how long that stays true. Modules that read alike share one probe."""
 
 import collections
+import functools
 import inspect
 import itertools
 import logging
 import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,10 +26,19 @@ _numbers = itertools.count()
 _known: dict[object, collections.deque["Recognition"]] = collections.defaultdict(lambda: collections.deque(maxlen=64))
 
 
+class StandIn(NamedTuple):
+    """What may run in place of a forward that launches another library's kernels."""
+
+    library: str
+    forward: Callable[..., Any]
+    is_centered: bool
+    settings: tuple[str, ...]  # the names of the module's attributes that the library's forward may read
+
+
 class Recognition:
     """What a module's forward computes, and the check that this is still so.
 
-    Without an arithmetic, `reason` says why there is none, and `is_near` whether the module is a norm all the same.
+    Without an arithmetic or a stand-in, `reason` says why, and `is_near` whether the module is a norm all the same.
     """
 
     def __init__(
@@ -36,16 +48,29 @@ class Recognition:
         arithmetic: Arithmetic | None,
         reason: str = "",
         is_near: bool = False,
+        stand_in: StandIn | None = None,
     ) -> None:
         self.number = next(_numbers)
         self.forward, self.reads, self.arithmetic = original.forward, reads, arithmetic
-        self.reason, self.is_near = reason, is_near
+        self.reason, self.is_near, self.stand_in = reason, is_near, stand_in
         self.arguments = tuple(inspect.signature(self.forward).parameters)[1:] if arithmetic else ()
         self._original = original
         self._narrowed: dict[PatchOptions, Recognition] = {}
 
+    @property
+    def is_taken(self) -> bool:
+        return self.arithmetic is not None or self.stand_in is not None
+
+    def summary(self, memory_efficient: bool) -> str:
+        """Of one that is taken, for the report."""
+        if self.stand_in:
+            return f"in place of {self.stand_in.library}'s kernels, for each kind of call on which a probe agrees"
+        return self.arithmetic.summary(memory_efficient) if self.arithmetic else ""
+
     def under(self, settings: PatchOptions) -> "Recognition":
         """This recognition, limited by patch's options. Alike modules get one object, and so share compiled code."""
+        if self.stand_in and self.stand_in.is_centered and not settings.layer_norms:
+            return unrecognised(self._original, "it is a LayerNorm; layer_norms=True would take it")
         if self.arithmetic is None or (allowed := self.arithmetic.under(settings)) is self.arithmetic:
             return self
         arithmetic, reason = (None, allowed) if isinstance(allowed, str) else (allowed, "")
@@ -56,6 +81,12 @@ class Recognition:
 
 def unrecognised(original: type[torch.nn.Module], reason: str) -> Recognition:
     return Recognition(original, ReadsCheck(Reads()), None, reason)
+
+
+@functools.cache
+def standing_in(original: type[torch.nn.Module], forward: Callable[..., Any], stand_in: StandIn) -> Recognition:
+    """Alike modules get one object. `forward` is the class's own, so that a new one is recognised anew."""
+    return Recognition(original, ReadsCheck(Reads()), None, stand_in=stand_in)
 
 
 def recognise(module: torch.nn.Module, original: type[torch.nn.Module], at_rest: bool) -> tuple[Recognition, bool]:

@@ -24,11 +24,14 @@ from ...support.fusing import (
     ROTATION,
     SWIGLU,
     assert_as_stock,
+    assert_near,
+    assert_same_gradients,
     fusions,
     heads,
     inputs,
     needs_fusing,
     pair,
+    results,
     run,
     turned,
     uneven,
@@ -105,7 +108,6 @@ def test_a_norm_with_no_module(kernel_device, name):
 RESEMBLING = {
     "eps outside the root": in_float32(lambda x: x / (mean_square(x).sqrt() + 1e-9)),
     "a clamp": in_float32(lambda x: x * mean_square(x).clamp(min=1e-12).rsqrt()),
-    "F.normalize": in_float32(lambda x: F.normalize(x, dim=-1)),
     "a detached statistic": in_float32(lambda x: x * torch.rsqrt(mean_square(x).detach() + 1e-6)),
     "another tensor's statistic": in_float32(lambda x: x * torch.rsqrt(mean_square(x.sin()) + 1e-6)),
     "an unbiased variance": in_float32(lambda x: (x - x.mean(-1, True)) * x.var(-1, keepdim=True).rsqrt()),
@@ -362,17 +364,58 @@ def one_reader_in_float32(m, x, cos, sin):
     return m.a(h) * h
 
 
-@pytest.mark.parametrize(
-    ("body", "expected"), [(several_readers, {NARROWED: 1, FORK: 1, LAST_ADD: 1}), (one_reader_in_float32, {})]
-)
-def test_autocast(kernel_device, body, expected):
+def post_norm(m, x, cos, sin):
+    """As in BERT: the input and the norm's result are each kept in float32, and cast for several layers."""
+    h = F.layer_norm(x + m.a(x) * m.b(x) * m.a(x).cos(), (32,), m.norm.weight, m.a.bias)
+    return F.layer_norm(h + m.b(h) * m.a(h), (32,), m.norm.weight, m.b.bias)
+
+
+def more_readers_than_the_kernel_adds(m, x, cos, sin):
+    h = m.norm(x)
+    return h * sum(m.a(h).cos() for _ in range(7))
+
+
+def a_shared_view(m, x, cos, sin):
+    h = m.norm(x).flatten(0, 1)
+    return (m.a(h) * h).view(x.shape)
+
+
+UNDER_AUTOCAST = {
+    "several readers": (several_readers, {NARROWED: 1, FORK: 1, LAST_ADD: 1}),
+    "one reader in float32": (one_reader_in_float32, {NARROWED: 1}),
+    "post-norm": (post_norm, {LAYER: 1, GATED_ADD: 2, NARROWED: 1, "one cast to 16 bits for several layers": 1}),
+    "more readers than the kernel adds": (more_readers_than_the_kernel_adds, {NARROWED: 1}),
+    "a view that is read in both dtypes": (a_shared_view, {}),
+}
+
+
+@each_of(UNDER_AUTOCAST)
+def test_autocast(kernel_device, name):
     def runs(model, length):
         x, cos, sin = inputs(model, length)
         x = model.first(x)
         with torch.autocast(kernel_device, BF16):
             return model.layers[0](x, cos, sin).bfloat16()
 
-    check(body, expected, kernel_device, torch.float32, runs)
+    check(*UNDER_AUTOCAST[name], kernel_device, torch.float32, runs)
+
+
+def test_a_post_norm_block_without_a_gradient_and_with_a_second_derivative(kernel_device):
+    def result(model):
+        x, cos, sin = inputs(model)
+        x = model.first(x)
+        with torch.autocast(kernel_device, BF16):
+            return model.layers[0](x, cos, sin)
+
+    def slope(model):
+        return torch.autograd.grad(result(model).sin().sum(), model.first.weight, create_graph=True)[0].bfloat16()
+
+    fused, stock, report = pair(post_norm, kernel_device, torch.float32)
+    with torch.no_grad():
+        assert_near(result(fused), result(stock), 0.004)
+    assert fusions(report)[NARROWED] == 1
+    found, wanted = (results(model, slope) for model in (fused, stock))
+    assert_same_gradients(found, wanted, 0.05)
 
 
 def test_the_gradients_of_several_readers_meet_in_float32(kernel_device):
@@ -437,6 +480,7 @@ MODELS = {
         lambda: _language("DeepseekV3", **_EXPERTS, **_LATENT, num_key_value_heads=4, first_k_dense_replace=0),
         {ALONE, ADD},
     ),
+    "Cohere": (lambda: _language("Cohere", use_qk_norm=True), {WRITTEN, ROTATION}),
     "EVA02": (lambda: _vision("eva02_large_patch14_224", 42), {ALONE, GATE, NARROWED, LAST_ADD}),
     "DINOv3": (lambda: _vision("vit_large_patch16_dinov3", 48), {ALONE, NARROWED, LAST_GATED_ADD}),
     "SigLIP": (lambda: _vision("vit_base_patch16_siglip_224", 48), {"a transposed stream", ADD, NARROWED}),

@@ -12,6 +12,7 @@ from torch.testing import assert_close as close
 
 import cupy_rmsnorm.torch as ours
 
+from ...support.fusing import assert_near
 from ...support.models import timm
 
 BF16, F32 = torch.bfloat16, torch.float32
@@ -45,8 +46,6 @@ MODULES = {
     "LayerNorm2d": (lambda: timm().layers.LayerNorm2d(24), IMAGES, LAYER_NORMS),
     "written out": (lambda: WrittenOut(24), IMAGES, LAYER_NORMS),
     "all in 16 bits": (lambda: AllIn16Bits(24), TOKENS, INEXACT),
-    "Wan's VAE": (of_diffusers("autoencoders.autoencoder_kl_wan.WanRMS_norm", 24, images=False), VIDEO, INEXACT),
-    "Qwen-Image's": (of_diffusers("autoencoders.autoencoder_kl_qwenimage.QwenImageRMS_norm", 24), IMAGES, INEXACT),
 }
 
 
@@ -78,6 +77,66 @@ def test_a_norm_is_taken_on_request_and_the_report_says_so(kernel_device, name):
         close(found, wanted, rtol=tolerance, atol=tolerance)
         if dtype == F32:
             close(*(torch.autograd.grad(y[1].sin().sum(), x)[0] for y in (found, wanted)), rtol=1e-3, atol=1e-4)
+
+
+class GatedIn16Bits(nn.RMSNorm):
+    """As Mamba's reference code, whose product is rounded before the norm."""
+
+    def forward(self, x, z):
+        wide = (x * F.silu(z)).float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-5) * self.weight).to(x.dtype)
+
+
+class GatedAndCentred(nn.LayerNorm):
+    def forward(self, x, z):
+        norm = F.layer_norm(x.float(), (24,), self.weight.float(), self.bias.float(), self.eps)
+        return (norm * torch.sigmoid(z.float())).to(x.dtype)
+
+
+class NormalizesIn16Bits(nn.Module):
+    """As the authors of Wan wrote it."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.gamma = 24**0.5, nn.Parameter(torch.ones(24, 1, 1, 1))
+
+    def forward(self, x):
+        return F.normalize(x, dim=1) * self.scale * self.gamma + 0.0
+
+
+def of_a_vae(path, **keywords):
+    return of_diffusers(f"autoencoders.autoencoder_kl_{path}", 24, **keywords)
+
+
+WITH_MORE_ROUNDINGS = {
+    "Wan's VAE": (of_a_vae("wan.WanRMS_norm", images=False), [VIDEO]),
+    "Qwen-Image's, with a bias": (of_a_vae("qwenimage.QwenImageRMS_norm", bias=True), [IMAGES]),
+    "HunyuanVideo's": (of_a_vae("hunyuanvideo15.HunyuanVideo15RMS_norm", images=False), [VIDEO]),
+    "F.normalize in 16 bits": (NormalizesIn16Bits, [VIDEO]),
+    "a gate in 16 bits": (lambda: GatedIn16Bits(24), [TOKENS, TOKENS]),
+    "a centred norm with a gate": (lambda: GatedAndCentred(24), [TOKENS, TOKENS]),
+}
+
+
+@pytest.mark.parametrize("name", WITH_MORE_ROUNDINGS)
+@pytest.mark.parametrize("memory_efficient", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_norm_that_rounds_further_steps_is_taken_with_its_own_bits(kernel_device, name, memory_efficient):
+    make, shapes = WITH_MORE_ROUNDINGS[name]
+    stock = with_random_parameters(make(), kernel_device).to(BF16)
+    report = ours.patch(module := copy.deepcopy(stock), layer_norms=True, memory_efficient=memory_efficient)
+    assert "inexact" not in report.patched[0].note
+    inputs = [torch.randn(shape, device=kernel_device, dtype=BF16) for shape in shapes]
+    inputs[0][0] *= 1e-14  # below F.normalize's least length
+    leaves = [each.requires_grad_() for each in inputs]
+    found, wanted = module(*inputs), stock(*inputs)
+    assert is_on_kernels(found) and (found != wanted).float().mean() < 0.005
+    dy = torch.randn_like(wanted)
+    gradients = [
+        torch.autograd.grad(y, [*leaves, *each.parameters()], dy) for y, each in ((found, module), (wanted, stock))
+    ]
+    for a, b in zip(*gradients, strict=True):
+        for part in (0, 1) if a.shape == found.shape else (slice(None),):
+            assert_near(a[part], b[part], 0.02)
 
 
 def test_a_channels_first_norm_keeps_its_own_16_bit_roundings_unless_asked(kernel_device):

@@ -15,10 +15,10 @@ from ..values import is_tensor, value
 from .activation import gate_before_norm, gated_activation, squared_relu
 from .after import casts_after, steps_after, table_for_each_token, weight_after
 from .formulas import norm_written_out
-from .functions import copy_transposed_inputs, norm_function
-from .groups import group_norms_silu, layout_for_convolution
+from .functions import copy_transposed_inputs, group_norm_function, norm_function, normalize_function
+from .groups import group_norms_activation, layout_for_convolution
 from .joins import joined_norms, packed_heads
-from .narrowing import narrowed_result, spell_out_autocast
+from .narrowing import narrowed_result, shared_cast, spell_out_autocast
 from .projections import linear_layers
 from .residual import last_add, residual_add, residual_gradient
 from .rotation import rotation_after_norms, rotation_alone, rotation_before_norm
@@ -46,6 +46,8 @@ def tensors_of(graph: Graph) -> Iterator[Node]:
 RULES = (
     # Norms that have no module become sites.
     Rule(norm_function, tensors_of, is_inductors=True, prepare=copy_transposed_inputs),
+    Rule(group_norm_function, tensors_of, is_inductors=True),
+    Rule(normalize_function, tensors_of, is_inductors=True),
     Rule(norm_written_out, tensors_of, is_inductors=True),
     Rule(weight_after, sites_of, is_inductors=True),
     # It goes before the rules that would give the adds and the activations to the norms' kernels.
@@ -61,7 +63,7 @@ RULES = (
     # What follows a norm goes first: an add between two norms costs a pass less in the earlier one.
     Rule(steps_after, sites_of),
     Rule(casts_after, sites_of),
-    Rule(group_norms_silu, sites_of),
+    Rule(group_norms_activation, sites_of),
     Rule(gate_before_norm, row_sites_of),
     Rule(residual_add, row_sites_of),
     Rule(table_for_each_token, sites_of, is_inductors=True),
@@ -70,6 +72,7 @@ RULES = (
     Rule(residual_gradient, row_sites_of),
     # These take in autocast's casts, so they need every call to be complete otherwise.
     Rule(narrowed_result, sites_of, is_inductors=True, prepare=spell_out_autocast),
+    Rule(shared_cast, tensors_of, is_inductors=True),
     Rule(squared_relu, tensors_of, is_inductors=True),
     Rule(layout_for_convolution, sites_of, is_inductors=True),
     # It leaves no site behind.

@@ -43,23 +43,35 @@ def weight_after(site: Site) -> Iterator[Rewrite]:
     Casts may come before the product, and last.
     """
     axes = site.call.options.axis or ()
-    if not site.call.is_plain or len(site.call.tensors) > 1 or axes != tuple(range(-len(axes), 0)):
+    if not site.call.is_plain or len(site.call.tensors) > 1:
         return
-    nodes, tensors = trail(site.y, is_cast), {}
+    nodes, tensors, widenings = trail(site.y, is_cast), {}, []
     for name, operation in (("weight", "mul"), ("bias", "add")):
         user = sole_user(nodes[-1])
         operand = other_operand(user, operation, nodes[-1])
-        if not (user and is_tensor(operand) and value(operand).shape == site.call.shape[-len(axes) :]):
+        if not (user and is_tensor(operand) and _is_parameter(operand, site.call.shape, axes)):
             break
         nodes.append(user)
-        tensors[name] = operand
+        # A widened weight is read as it is, unless a product of two 16-bit tensors would then be rounded.
+        tensors[name], its_widening = unwidened(operand) if value(nodes[-2]).dtype.itemsize > 2 else (operand, [])
+        widenings += its_widening
     if not tensors:
         return
     (narrow, widening), casts = unwidened(site.x), trail(nodes[-1], is_cast)
     is_wide = all(value(each).dtype.itemsize > 2 for each in nodes)
     call = site.call.with_tensors(x=narrow, **tensors).giving(casts[-1])
     build = functools.partial(emitted, call.with_options(rounding="once" if is_wide else "before_weight"))
-    yield Rewrite("its weight", call.place, [site.node, *widening, *nodes, *casts], [casts[-1]], build)
+    old = [site.node, *widening, *widenings, *nodes, *casts]
+    yield Rewrite("its weight", call.place, old, [casts[-1]], build)
+
+
+def _is_parameter(operand: Node, shape: Sequence[int], axes: Sequence[int]) -> bool:
+    """Whether it is a weight for rows along those axes: one for all, or one for each head, as in Cohere's q and k."""
+    sizes = value(operand).shape
+    if len(sizes) == len(axes):
+        return tuple(axes) == tuple(range(-len(axes), 0)) and sizes == tuple(shape[-len(axes) :])
+    is_for_each_head = tuple(axes) == (-1,) and len(sizes) == 2 < len(shape) and sizes == tuple(shape[-2:])
+    return is_for_each_head and is_fixed(operand, 0)
 
 
 def table_for_each_token(site: Site) -> Iterator[Rewrite]:

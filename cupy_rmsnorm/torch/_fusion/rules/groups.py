@@ -11,22 +11,25 @@ from ..site import Site
 from ..values import is_tensor, value
 from ..walking import is_cast, sole_user, trail, unwidened
 
+ACTIVATIONS = {"silu": "SiLU", "relu": "ReLU"}  # those that the kernels have, and what the report calls them
 
-def group_norms_silu(site: Site) -> Iterator[Rewrite]:
-    """silu(norm(x))   ->   norm(x, post_activation="silu")
+
+def group_norms_activation(site: Site) -> Iterator[Rewrite]:
+    """silu(norm(x))   ->   norm(x, post_activation="silu"), and likewise for relu
 
     Casts may come before, between and after.
     """
     between = trail(site.y, is_cast)
-    silu = sole_user(between[-1])
-    if not (site.call.options.groups and not site.call.folded and silu and name_of(silu) == "silu"):
+    activation = sole_user(between[-1])
+    what = ACTIVATIONS.get(name := name_of(activation).rstrip("_"))
+    if not (site.call.options.groups and not site.call.folded and activation and what):
         return
-    (x, widening), casts = unwidened(site.x), trail(silu, is_cast)
-    call = site.call.with_tensors(x=x).giving(casts[-1]).with_options(post_activation="silu")
-    # Eager code rounds the norm before the SiLU, which matters only if it has 16 bits.
+    (x, widening), casts = unwidened(site.x), trail(activation, is_cast)
+    call = site.call.with_tensors(x=x).giving(casts[-1]).with_options(post_activation=name)
+    # Eager code rounds the norm before the activation, which matters only if it has 16 bits.
     call = call.with_options(stepwise=value(between[-1]).dtype.itemsize == 2)
     old = [*widening, site.node, *between, *casts]
-    yield Rewrite("SiLU", call.place, old, [casts[-1]], lambda: [call.emit("SiLU")[0]])
+    yield Rewrite(what, call.place, old, [casts[-1]], lambda: [call.emit(what)[0]])
 
 
 def layout_for_convolution(site: Site) -> Iterator[Rewrite]:

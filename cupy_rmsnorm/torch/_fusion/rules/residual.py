@@ -137,7 +137,7 @@ def residual_gradient(site: Site) -> Iterator[Rewrite]:
     x, call = site.x, site.call
     if call.tensors.keys() & {"residual", "gate"} or call.options.memory_efficient or not _norm_reads_x(call.options):
         return
-    later = [user for user in x.users if user > site.y and _only_adds(user, x)]
+    later = [user for user in x.users if user > site.y and only_adds(user, x)]
     if later and value(x).requires_grad and value(site.y).requires_grad:
         yield Rewrite(_GRADIENT, call.place, site.nodes, [site.y, x], functools.partial(_forked, site), rerouted=later)
 
@@ -146,7 +146,7 @@ def _norm_reads_x(options: Options) -> bool:
     return not (options.skips_norm or options.rotate_first)
 
 
-def _only_adds(user: Node, x: Node) -> bool:
+def only_adds(user: Node, x: Node) -> bool:
     if kind_of(user) is NodeKind.OURS:
         return [name for name, each in user.kwargs.items() if each is x] in (["residual"], ["shift"])
     return bool(operand_pairs(user, "add") or (is_cast(user) and operand_pairs(sole_user(user), "add")))
