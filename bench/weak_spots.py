@@ -15,7 +15,6 @@ _ON_EVERY_GPU = {
     "host time, forward plus backward, a new row count on every call, over F.rms_norm": 1.65,
     "decoding, time over F.rms_norm's": 1.04,
     "Qwen3-0.6B, compiled, decoding over stock's": 1.03,
-    "Wan's VAE, 9 frames of 480p, exact=False, speed over stock": 1.27,
     "JAX, 16384 × 4096, forward plus backward, speed over XLA's": 1.16,
     "JAX, 65536 × 1024, forward plus backward, speed over XLA's": 1.16,
     "JAX, 524288 × 128, forward plus backward, speed over XLA's": 1.19,

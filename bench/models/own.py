@@ -1,4 +1,4 @@
-"""Three small models of our own, each in the idiom of a well-known code base. None is written with a fuser in mind."""
+"""Small models of our own, each in the idiom of a well-known code base. None is written with a fuser in mind."""
 
 import torch
 import torch.nn.functional as F
@@ -140,4 +140,42 @@ class Diffusion(nn.Module):
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         for block in self.blocks:
             x = block(x, condition)
+        return x
+
+
+class _GatedNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def forward(self, x: Tensor, z: Tensor) -> Tensor:
+        wide = (x * F.silu(z)).float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-5) * self.weight).to(x.dtype)
+
+
+class _MambaBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.gated_norm = _WideNorm(width), _GatedNorm(2 * width)
+        self.into, self.out = nn.Linear(width, 4 * width, bias=False), nn.Linear(2 * width, width, bias=False)
+        self.scan = nn.Linear(2 * width, 2 * width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        z, inner = self.into(self.norm(x)).chunk(2, dim=-1)
+        return x + self.out(self.gated_norm(self.scan(inner), z))  # type: ignore[no-any-return]
+
+
+class Mamba(nn.Module):
+    """Mamba-2's style: a gated norm that rounds its product first.
+
+    A linear layer stands for the convolution and the scan, which have kernels of their own and so are no glue.
+    """
+
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(_MambaBlock(width) for _ in range(layers))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x)
         return x

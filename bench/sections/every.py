@@ -20,6 +20,8 @@ from . import (
     own_graphs,
     projections,
     replay_census,
+    stand_ins,
+    video_vae,
     xla,
 )
 
@@ -29,6 +31,7 @@ SECTIONS = {
     **kernels.SECTIONS,
     "chains": chains.SECTION,
     "group_norm": groups.SECTION,
+    "stand_ins": stand_ins.SECTION,
     "context": context.SECTION,
     "accuracy": accuracy.SECTION,
     "model": model.SECTION,
@@ -45,6 +48,7 @@ SECTIONS = {
     "blocks": blocks.SECTION,
     "idioms": idioms.SECTION,
     "image_models": groups.MODELS_SECTION,
+    "video_vae": video_vae.SECTION,
     "census": census.SECTION,
     "replay_census": replay_census.SECTION,
     "jax": xla.SECTION,

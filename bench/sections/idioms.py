@@ -19,6 +19,9 @@ from ..models import own
 from ..models.qwen import with_uneven_norms
 
 NANO, FAST = "nanochat's style, training", "gpt-fast's style, training"
+MAMBA, BERT = "Mamba's style, training", "BERT, training under autocast"
+# The bars for the glue over compiled stock's. Any other model's is 1.6.
+_LIMITS = {NANO: 1.1, FAST: 1.1, MAMBA: 1.3, BERT: 1.1}
 
 # Its time goes into elementwise work that touches no norm, which is a compiler's job. It has no bar.
 CONVNEXT = "ConvNeXt V2, training under autocast"
@@ -49,6 +52,19 @@ def _fast() -> Workload:
 def _dit() -> Workload:
     x, condition = _randn(64, 256, 1152, requires_grad=True), _randn(64, 1152, requires_grad=True)
     return Workload(own.Diffusion(1152, 72, layers=4), lambda model: model(x, condition))
+
+
+def _mamba() -> Workload:
+    x = _randn(4, 2048, 2560, requires_grad=True)
+    return Workload(own.Mamba(2560, layers=4), lambda model: model(x))
+
+
+def _bert() -> Workload:
+    """BERT-base's layers. It has no dropout, since Inductor would draw other masks and could not be checked."""
+    transformers = importlib.import_module("transformers")
+    config = transformers.BertConfig(num_hidden_layers=4, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    encoder, x = transformers.BertModel(config).encoder, torch.randn(32, 512, 768, requires_grad=True)
+    return Workload(encoder, lambda model: model(x).last_hidden_state, lambda model: model.layer, autocasts=True)
 
 
 def _diffusers(name: str, blocks: str, settings: dict[str, Any], **arguments: Any) -> Workload:
@@ -117,6 +133,8 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     NANO: _nano,
     FAST: _fast,
     "DiT, training": _dit,
+    MAMBA: _mamba,
+    BERT: _bert,
     "SD3.5": _sd3,
     "Wan 2.2 5B": _wan,
     "CogVideoX": _cogvideo,
@@ -163,10 +181,9 @@ def _glue_over_compiled(row: dict[str, Any]) -> float:
 def _bars(rows: Rows) -> Iterator[Bar]:
     rows = [row for row in rows if row["name"] != CONVNEXT]
     for row in rows:
-        limit = 1.1 if row["name"] in (NANO, FAST) else 1.6
-        yield Bar(f"{row['name']}, glue over compiled stock's", _glue_over_compiled(row), limit)
+        yield Bar(f"{row['name']}, glue over compiled stock's", _glue_over_compiled(row), _LIMITS.get(row["name"], 1.6))
     if len(rows) == len(WORKLOADS) - 1:
-        mean = statistics.geometric_mean(map(_glue_over_compiled, rows))
+        mean = statistics.geometric_mean(_glue_over_compiled(row) for row in rows if row["name"] not in (MAMBA, BERT))
         yield Bar("other idioms, geometric mean of the glue over compiled stock's", mean, 1.35)
 
 
