@@ -112,6 +112,8 @@ def _bars(rows: Rows) -> Iterator[Bar]:
         yield Bar(f"{block} in bfloat16, time over Inductor's", times[BF16] / times[INDUCTOR], 1.02)
         yield Bar(f"{block}'s saved bytes, over Inductor's", saved[BF16] / saved[INDUCTOR], 0.999)
         if not loss:
+            for name in (FP8, DELAYED):
+                yield Bar(f"{block}: {name}, speed over bfloat16", times[BF16] / times[name], 1.15, at_least=True)
             continue
         yield Bar(f"{block} in bfloat16, time over eager torch's", times[BF16] / times[EAGER], 1.0)
         yield Bar(f"{block}'s saved bytes, over eager torch's", saved[BF16] / saved[EAGER], 0.6)

@@ -1,11 +1,6 @@
 // MXFP8's scale: one byte, a power of two with bias 127. PTX converts to it only on Blackwell, so this uses integers.
 #include "device/formats.cuh"
 
-#ifndef NATIVE_LARGER_OR_NAN
-// Of two magnitudes. Their bits order as they do, with NaN above infinity.
-DEVICE float larger_or_nan(float a, float b) { return (bits_of(a) & 0x7fffffff) > (bits_of(b) & 0x7fffffff) ? a : b; }
-#endif
-
 // The least scale that brings a block within `limit`. It is 254 for an infinity and 255 for NaN. The block's values
 // are those of the lanes whose numbers differ in the bits from kFirst up to kEnd. Every lane must call it.
 template <int kFirst, int kEnd, class T, int N> DEVICE u32 e8m0_for(const Vector<T, N>& values, float limit) {
@@ -28,5 +23,7 @@ DEVICE i64 place_in_tiles(i64 row, u32 block, u32 blocks_of_row) {
   const i64 tile = (row >> 7) * ((blocks_of_row + 3) / 4) + block / 4;
   return tile * 512 + (u32(row) % 32 * 16 + u32(row) % 128 / 32 * 4 + block % 4);
 }
+// From there to the scale of the block that is `blocks` further on, which must be a multiple of 4.
+DEVICE constexpr int step_in_tiles(int blocks) { return blocks / 4 * 512; }
 
 DEVICE void store_e8m0(char* address, u32 byte) { store_global<1>(address, &byte); }

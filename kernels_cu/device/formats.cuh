@@ -38,6 +38,11 @@ DEVICE u32 bfloat16_bits(float value) {
 DEVICE u32 bfloat16_pair(float low, float high) { return bfloat16_bits(low) | bfloat16_bits(high) << 16; }
 #endif
 
+#ifndef NATIVE_LARGER_OR_NAN
+// Of two magnitudes. Their bits order as they do, with NaN above infinity.
+DEVICE float larger_or_nan(float a, float b) { return (bits_of(a) & 0x7fffffff) > (bits_of(b) & 0x7fffffff) ? a : b; }
+#endif
+
 #ifndef NATIVE_FLOAT8
 // Saturates: only NaN becomes NaN.
 template <int kMantissaBits> DEVICE u32 float8_bits(float value) {

@@ -42,6 +42,7 @@ DEVICE void write_rows(const Args& args, u32 block) {
   let_next_kernel_start();
 
   const GradientSums sums = held.load_and_sum(args, tile, row, parameters);
+  held.store_dgate(args, tile, row);
   ParameterGradients<RowTile> unused;
   held.stay_packed(args);
   parameters.stay_packed(args);

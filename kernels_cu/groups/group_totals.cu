@@ -98,7 +98,7 @@ KERNEL(group_totals, RowTile::kThreads, kBlocksPerSm) {
     const bool is_live = sample < args.rows;
     const i64 count = is_live ? args.spans * kChannelsOfGroup : 0;
     const char* const sums = chunk_sums_of(args, sample, 0, first_channel);
-    const double pivot = kStage == Stage::kRstd && count ? group_pivot(args, sample, group) : 0;
+    const double pivot = kStage == Stage::kRstd && count ? group_pivot<double>(args, sample, group) : 0;
     const Totals totals = total_of(tile, count, [&](i64 i) {
       const Totals term = ChunkSums::load(sums + i * ChunkSums::kBytes).unpack<double>();
       if constexpr (kStage == Stage::kRstd) return term;

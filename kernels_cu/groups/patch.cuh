@@ -36,10 +36,10 @@ template <class Op> DEVICE void write_entry(const Args& args, u32 sample, u32 in
 }
 
 // A group's first element. Its sums are taken about that, so that a large mean does not cancel the variance.
-DEVICE double group_pivot(const Args& args, u32 sample, u32 group) {
+template <class T> DEVICE T group_pivot(const Args& args, u32 sample, u32 group) {
   const i64* const strides = args.strides[X::kSlot];
   const i64 offset = sample * strides[0] + i64(group) * kChannelsOfGroup * strides[kChannelsLast ? kRowDims : 1];
-  return read_at<double, X::Format>(args.addresses[X::kSlot] + offset);
+  return read_at<T, X::Format>(args.addresses[X::kSlot] + offset);
 }
 
 // Each channel has two sums for each chunk. Those of one group of one sample lie together.
@@ -135,27 +135,8 @@ struct Patch {
     }
   }
 
-  // Adds up the threads' two sums for each channel, and stores them. Every thread of the block must call this.
-  template <class SumsOf> DEVICE void store_sums(const Args& args, SumsOf sums_of) const {
-    using Sums = Vector<SpanSums::Format, 2>;
-    const RowTile tile(args);
-    const auto store = [&](u32 channel, const Sums& sums) {
-      if (channel < channel_count(args)) ChunkSums::pack(sums).store(chunk_sums_of(args, sample, chunk, channel));
-    };
-    if constexpr (kChannelsLast) {
-      struct alignas(16) OfThreads { Sums at[RowTile::kRows][kElements][RowTile::kLanes]; };
-      auto& of_threads = shared<OfThreads>().at;
-      UNROLL for (int i = 0; i < kElements; i++) of_threads[tile.row][i][tile.lane] = sums_of(i);
-      block_barrier();
-      for (int i = tile.row; i < kElements; i += RowTile::kRows) {
-        Sums total = of_threads[0][i][tile.lane];
-        for (int row = 1; row < RowTile::kRows; row++) total = total + of_threads[row][i][tile.lane];
-        store(channel(args, i), total);
-      }
-    } else {
-      const Sums total = lane_tree<1, RowTile::kLanes>(Sums(sums_of(0)), Sum{});
-      if (tile.lane == 0) store(channel(args, 0), total);
-    }
+  DEVICE void store_chunk_sums(const Args& args, u32 channel, const Vector<SpanSums::Format, 2>& sums) const {
+    if (channel < channel_count(args)) ChunkSums::pack(sums).store(chunk_sums_of(args, sample, chunk, channel));
   }
 };
 

@@ -16,6 +16,16 @@ template <int kFirst = 1, int kEnd = 32> DEVICE float largest_in_lanes(float lar
   return largest;
 }
 
+// Over a block of 256 threads, each of which must call it, once, and gets the result.
+DEVICE float largest_or_nan_in_block(float largest) {
+  struct OfWarps { float at[8]; };
+  UNROLL for (int mask = 1; mask < 32; mask *= 2) largest = larger_or_nan(largest, shuffle_xor(largest, mask));
+  if (thread_index() % 32 == 0) shared<OfWarps>().at[thread_index() / 32] = largest;
+  block_barrier();
+  UNROLL for (int warp = 0; warp < 8; warp++) largest = larger_or_nan(largest, shared<OfWarps>().at[warp]);
+  return largest;
+}
+
 DEVICE float load_float(const char* array) { return Packet<float, 1>::load(array).unpack<float>().at[0]; }
 DEVICE void store_float(char* array, i64 at, float value) { Packet<float, 1>::pack(Vector<float, 1>(value)).store(array + 4 * at); }
 

@@ -4,7 +4,7 @@
 #include "mlp/square.cuh"
 
 enum class Scaling {
-  kCurrent,  // one scale, from the largest magnitude in `given`; it is written to row_scales
+  kCurrent,  // one scale, from the largest of the magnitudes in `given`; it is written to row_scales
   kDelayed,  // the one scale in `given`; the warps' largest magnitudes are written to row_scales
   kStrips,   // a scale for each 128 elements along a row of either form; those of one strip lie together
   kSquares,  // a scale for each 128 x 128; either form's lie as its elements do
@@ -16,7 +16,7 @@ enum class Scaling {
 
 struct Args {
   char *matrix, *given, *by_rows, *by_columns, *row_scales, *column_scales;
-  i64 rows, cols;
+  i64 rows, cols, given_count;
 };
 
 DEVICE float scale_for(float largest) { return fp8_scale<kPowerOfTwo>(largest, Fp8::kLargest); }
@@ -44,7 +44,8 @@ KERNEL(quantize, 256, 2) {
   Eight row_scales, column_scales;
   if constexpr (kScaling == Scaling::kCurrent) {
     // If any element is NaN or infinite, the scale is NaN, and so is all that comes of the matrix.
-    const float largest = load_float(args.given), scale = multiply_add(largest, 0.f, scale_for(largest));
+    const float own = thread_index() < args.given_count ? load_float(args.given + 4 * thread_index()) : 0;
+    const float largest = largest_or_nan_in_block(own), scale = multiply_add(largest, 0.f, scale_for(largest));
     if (at.row == 0 && at.col == 0) store_float(args.row_scales, 0, scale);
     row_scales = column_scales = scale;
   } else if constexpr (kScaling == Scaling::kDelayed) {

@@ -90,8 +90,20 @@ template <class T> class BackwardRow {
       } else if constexpr (kActivates) {
         const Values norm = parameters.apply(args, k, padded_xhat(args, tile, parameters, k));
         held[k] = dy_sum(k) * Gating<Values, kPostActivation>(norm).slope;
+      } else if constexpr (kGateAfter) {  // dgate needs no sum along the row, and shares the sigmoid
+        const Gating<Values> gating(gate.values(k));
+        const Values norm = parameters.apply(args, k, xhat(args, parameters, k));
+        held[k] = dy_sum(k) * gating.value;
+        dgate.packets[k] = dgate.packets[k].pack(dy_sum(k) * norm * gating.slope);
       }
     }
+  }
+
+  // Of a gate after the norm. It is known before the row's sums are, and then takes no registers while they are taken.
+  DEVICE void store_dgate(const Args& args, const T& tile, const Row& row) const {
+    if constexpr (kGateAfter)
+      UNROLL for (int k = 0; k < T::kVectors; k++)
+        if (!tile.is_idle(k)) dgate.store(args, tile, row.address<Dgate>(args), row.live, k, dgate.packets[k]);
   }
 
   DEVICE GradientSums sums(const Args& args, const T& tile, const Parameters<T>& parameters, int k) const {
@@ -121,7 +133,8 @@ template <class T> class BackwardRow {
     }
   }
 
-  // Stores vector k of dx, dresidual and dgate, given the sums over the whole row. Only now is dx_scale known.
+  // Stores vector k of dx and dresidual, and of the dgate of a gate before the norm, given the sums over the whole
+  // row. Only now is dx_scale known.
   DEVICE void store(const Args& args, const T& tile, const Row& row, const Parameters<T>& parameters,
                     const GradientSums& sums, ParameterGradients<T>& gradients, int k) const {
     // A clamped row's rstd is a constant, so no gradient comes by way of it.
@@ -143,11 +156,10 @@ template <class T> class BackwardRow {
     else if constexpr (Dtotal::kPresent) dx = multiply_add(dx, statistics.rstd, dtotal.values(k));
     else dx = dx * statistics.rstd;
 
-    if constexpr (kGated) {
+    if constexpr (kGateBefore) {
       const Gating<Values> gating(gate.values(k));
-      const Values dactivation = kGateFirst ? dx * x.values(k) : dy_sum(k) * parameters.apply(args, k, xhat(args, parameters, k));
-      ::store<Dgate>(args, tile, row, k, dactivation * gating.slope);
-      if constexpr (kGateFirst) dx = dx * gating.value;
+      ::store<Dgate>(args, tile, row, k, dx * x.values(k) * gating.slope);
+      dx = dx * gating.value;
     }
     gradients.dx_scale.add_product(k, dx, branch.values(k));
     ::store<Dx>(args, tile, row, k, XScale::kPresent ? dx * parameters.x_scale.values(k) : dx);
@@ -181,8 +193,7 @@ template <class T> class BackwardRow {
   }
 
   DEVICE Values dnorm(const Parameters<T>& parameters, int k) const {
-    if constexpr (kRotatesLast || kActivates) return held[k];
-    else if constexpr (kGateAfter) return dy_sum(k) * Gating<Values>(gate.values(k)).value;
+    if constexpr (kRotatesLast || kActivates || kGateAfter) return held[k];
     else return parameters.gained(k, dy_sum(k));
   }
 
@@ -194,6 +205,7 @@ template <class T> class BackwardRow {
   Fragment<Dy4, T> dy4;
   Fragment<Dy5, T> dy5;
   Fragment<Gate, T> gate;
+  Fragment<Dgate, T> dgate;
   Fragment<Dtotal, T> dtotal;
   Fragment<Branch, T> branch;
   Rotation<T> rotation;

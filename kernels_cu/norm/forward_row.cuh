@@ -150,36 +150,47 @@ template <class T> class Quantizer {
       const auto unrounded = y_at(k);
       ::store<Normalized>(args, tile, row, k, unrounded);
       // An infinity would saturate, so it becomes NaN. A finite y that overflows its format still saturates.
-      y[k] = multiply_add(unrounded, Acc(0), round_to<OutFormat>(unrounded));
-      const auto counted = tile.zero_padding(k, y[k]);
+      const auto finite_or_nan = multiply_add(unrounded, Acc(0), unrounded), counted = tile.zero_padding(k, finite_or_nan);
+      y[k] = Bits::pack(finite_or_nan);
       largest[k] = Size(0);
       UNROLL for (int i = 0; i < T::kElements; i++)
         largest[k].at[0] = larger(largest[k].at[0], magnitude(counted.at[i]));
     }
   }
 
-  DEVICE Acc largest_in_span(SpanReducer<T, 1>& reduce) { return reduce(largest, Largest{}).at[0]; }
+  // Unlike a sum, a maximum may be taken in any order, so the thread's own vectors go first.
+  DEVICE Acc largest_in_span(SpanReducer<T, 1>& reduce) {
+    return as_stored(reduce.of_threads(tree(largest, Largest{}), Largest{}));
+  }
 
   // `scale` is the row's, and is ignored if blocks have their own.
   DEVICE void store(const Args& args, const Row& row, float scale) const {
     // A given scale may be 0, and 0 times an infinite inverse would be NaN.
     float inverse = divide(1.f, scale);
     if (magnitude(inverse) > kLargestFloat) inverse = inverse < 0 ? -kLargestFloat : kLargestFloat;
+    const i64 stride = args.strides[ScaleOut::kSlot][kRowDims];
+    char* const first_scale = opaque(row.address<ScaleOut>(args) + (tile.first_col + tile.col(0)) / kBlock * stride);
     UNROLL for (int k = 0; k < T::kVectors; k++) {
       if constexpr (kScaleBlock > 0) {
         constexpr int kBlockLanes = kScaleBlock / T::kElements;
         static_assert(kBlockLanes <= T::kLanes);
-        scale = fp8_scale(lane_tree<1, kBlockLanes>(largest[k], Largest{}).at[0]);
-        if (tile.lane % kBlockLanes == 0 && tile.holds(k))
-          row.write<ScaleOut>(args, scale, (tile.first_col + tile.col(k)) / kScaleBlock);
+        scale = fp8_scale(as_stored(lane_tree<1, kBlockLanes>(largest[k], Largest{})));
+        if (row.live && tile.lane % kBlockLanes == 0 && tile.holds(k))
+          Packet<float, 1>::pack(Vector<float, 1>(scale)).store(first_scale + k * (T::kLanes / kBlockLanes) * stride);
         inverse = rough_reciprocal(scale);
       }
-      ::store<Y>(args, tile, row, k, y[k] * convert<Acc>(inverse));
+      ::store<Y>(args, tile, row, k, y[k].template unpack<Acc>() * convert<Acc>(inverse));
     }
   }
 
  private:
+  static constexpr int kBlock = kScaleBlock ? kScaleBlock : 1;
+  using Bits = Packet<OutFormat, T::kElements>;
+
+  // Rounding keeps the order, so the largest rounded value is the rounded largest one.
+  DEVICE static Acc as_stored(const Size& size) { return round_to<OutFormat>(size).at[0]; }
+
   const T& tile;
-  typename T::Values y[T::kVectors];
+  Bits y[T::kVectors];
   Size largest[T::kVectors];
 };

@@ -7,11 +7,13 @@ template <class T> class Microscaler {
   DEVICE Microscaler(const Args& args, const T& tile, const Row& row) : args(args), tile(tile), row(row) {}
 
   template <class YAt> DEVICE void store(YAt y_at) const {
+    // Worked out for each vector, a tiled scale's address would take a fifth of all the kernel's instructions.
+    char* const first = opaque(address_of(0));
     UNROLL for (int k = 0; k < T::kVectors; k++) {
       const auto unrounded = y_at(k), y = round_to<OutFormat>(unrounded);
       ::store<Normalized>(args, tile, row, k, unrounded);
       const u32 scale = e8m0_for<1, kBlockLanes>(y, kFp8Largest);
-      if (writes_scale(k)) store_e8m0(kTiles ? in_tiles(number(), block_of(k)) : in_row(block_of(k)), scale);
+      if (writes_scale(k)) store_e8m0(address_from(first, k), scale);
       ::store<Y>(args, tile, row, k, y * convert<Acc>(e8m0_inverse(scale)));
     }
     if constexpr (kTiles) pad_tiles();
@@ -21,6 +23,14 @@ template <class T> class Microscaler {
   static constexpr bool kTiles = kScaleFormat == ScaleFormat::kE8M0Tiled;
   static constexpr int kBlock = kScaleBlock ? kScaleBlock : T::kElements, kBlockLanes = kBlock / T::kElements;
 
+  static constexpr int kBlocksOfWarp = T::kLanes / kBlockLanes;  // in one vector of each of its lanes
+
+  DEVICE char* address_of(int k) const { return kTiles ? in_tiles(number(), block_of(k)) : in_row(block_of(k)); }
+  // The same, given that of the first vector's scale.
+  DEVICE char* address_from(char* first, int k) const {
+    if constexpr (!kTiles) return first + k * kBlocksOfWarp * args.strides[ScaleOut::kSlot][kRowDims];
+    else return kBlocksOfWarp % 4 == 0 ? first + step_in_tiles(k * kBlocksOfWarp) : address_of(k);
+  }
   DEVICE bool writes_scale(int k) const { return row.live && tile.lane % kBlockLanes == 0 && tile.holds(k); }
   DEVICE u32 block_of(int k) const { return u32(tile.first_col + tile.col(k)) / kBlock; }
   DEVICE u32 blocks() const { return u32(args.cols / kBlock); }

@@ -63,6 +63,7 @@ DEVICE void walk_rows(const Args& args, const T& tile, Share share, ParameterGra
     if constexpr (!kStatisticsLead) next.statistics = read_statistics(args, next_row);
     parameters.stay_packed(args);
     held.prepare(args, tile, parameters);
+    held.store_dgate(args, tile, row);
     visit(row, held, parameters);
     if (ends_group) gradients.end_group(args, tile, row.live, step.dealt(tile));
   }

@@ -51,12 +51,20 @@ template <class T, int N> class SpanReducer {
   // `parts` has one value for each of the thread's vectors, and is overwritten.
   template <class Combine = Sum> DEVICE Value operator()(Value (&parts)[T::kVectors], Combine combine = {}) {
     UNROLL for (int k = 0; k < T::kVectors; k++) parts[k] = lane_tree<1, T::kLanes>(parts[k], combine);
-    const Value of_warp = tree(parts, combine);
+    return across_warps(tree(parts, combine), combine);
+  }
+
+  // Of one value for each thread.
+  template <class Combine> DEVICE Value of_threads(const Value& own, Combine combine) {
+    return across_warps(lane_tree<1, T::kLanes>(own, combine), combine);
+  }
+
+ private:
+  template <class Combine> DEVICE Value across_warps(const Value& of_warp, Combine combine) {
     if constexpr (kWarps == 1) return of_warp;
     else return gather(publish(of_warp), combine);
   }
 
- private:
   static constexpr int kWarps = T::kWarps * T::kCluster, kPadded = ceil_power_of_two(kWarps);
   // Reading eight values costs a thread less than three shuffles do.
   static constexpr int kEach = kPadded <= 8 ? kPadded : kPadded / T::kLanes > 8 ? kPadded / T::kLanes : 8;

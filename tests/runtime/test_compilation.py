@@ -10,8 +10,11 @@ from cupy_rmsnorm._plan.planner import plan
 from cupy_rmsnorm._plan.projection import plan_projection
 from cupy_rmsnorm._plan.source import KERNELS
 from cupy_rmsnorm.torch._dispatch.activation import Activation
+from cupy_rmsnorm.torch._mlp._delayed import Amaxes
 from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
+from cupy_rmsnorm.torch._mlp._magnitudes import largest_of_parts
 from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
+from cupy_rmsnorm.torch._mlp._recipes import DelayedScaling
 
 from ..support import cached_heads
 from ..support.backends import H100, H200, LIMITS
@@ -37,6 +40,8 @@ def test_every_kernel_compiles(arch, share, recorder):
     activation.backward([hidden], activation.forward(hidden))
     activation.quantized(hidden, one := torch.ones(()))
     quantized_backward(activation, hidden, hidden[:, :16], [one, one], torch.float8_e5m2, [True] * 3)
+    largest_of_parts(hidden)
+    Amaxes(4, hidden.device).advance(DelayedScaling(), [])
     for how in ("current", "delayed", "strips", "squares", "mx"):
         quantize(hidden, torch.float8_e5m2, Forms(True, True), how, one)
     for each in (

@@ -61,8 +61,11 @@ def run_torch_kernels():
     from cupy_rmsnorm.torch._dispatch.projection import project
     from cupy_rmsnorm.torch._dispatch.request import Request
     from cupy_rmsnorm.torch._fusion.calls import fused_norm, norm_beside_residual
+    from cupy_rmsnorm.torch._mlp._delayed import Amaxes
     from cupy_rmsnorm.torch._mlp._fp8_activation import quantized_backward
+    from cupy_rmsnorm.torch._mlp._magnitudes import largest_of_parts
     from cupy_rmsnorm.torch._mlp._quantize import Forms, quantize
+    from cupy_rmsnorm.torch._mlp._recipes import DelayedScaling
 
     from . import cached_heads
 
@@ -79,6 +82,10 @@ def run_torch_kernels():
     for rows, wants in (200, [True] * 3), (37, [False, False, True]):
         found = quantized_backward(swiglu, randn(rows, 288), randn(rows, 144), [one, one], torch.float8_e5m2, wants)
         assert all(each.float().isfinite().all() for each in found)  # reading them shows initcheck any gap
+    quantize(matrix := randn(1000, 272), torch.float8_e4m3fn, Forms(True, False), "current", largest_of_parts(matrix))
+    amaxes = Amaxes(1100, one.device)
+    amaxes.record("fc1_input", randn(37).float())
+    assert amaxes.advance(DelayedScaling(), []).values.isfinite().all()
     for how in ("current", "delayed", "strips", "squares", "mx"):
         quantize(randn(144, 272), torch.float8_e5m2, Forms(True, True), how, one)
         quantize(randn(5, 272), torch.float8_e4m3fn, Forms(True, False), how, one)

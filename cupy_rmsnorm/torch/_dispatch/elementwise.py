@@ -1,5 +1,6 @@
 """Launching the kernels in kernels_cu/mlp, which need no plan, and showing them to tracers."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
@@ -9,13 +10,14 @@ from ..._plan.layout import ALIGNMENT
 from ..._plan.source import Constant, Variant
 from ..._plan.variant import macros
 from ..._runtime import devices
-from .internals import is_watched, stream_function
+from .internals import empty_function, is_watched, stream_function
 
 _Kernel = Callable[..., list[Tensor]]
 THREADS, WARPS = 256, 8  # of a block, as in the kernels
 Description = tuple[str, Mapping[str, str], Mapping[str, Constant]]  # a kernel's name, types and constants
 Describe = Callable[..., Description]
 _kernels = devices.Cache()
+empty_on = functools.cache(empty_function)  # the quickest way to allocate on a device
 
 
 def shown_to_tracers(arguments: str, blanks: Callable[..., list[Tensor]]) -> Callable[[_Kernel], _Kernel]:

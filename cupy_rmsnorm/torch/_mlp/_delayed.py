@@ -1,18 +1,22 @@
 """Delayed scaling's state for one block."""
 
+import struct
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._dispatch.elementwise import Description, addresses, empty_on, launch
 from ._gemm import Group
 from ._kept import is_captured
+from ._magnitudes import may_launch, raise_entry
 from ._recipes import DelayedScaling
 
 # The matrices that get a scale, with the gradients last.
 SLOTS = ("fc1_input", "fc1_weight", "fc2_input", "fc2_weight", "fc1_gradient", "fc2_gradient")
 _FORWARD, _GRADIENTS = slice(4), slice(4, None)
+_SCALES_STRIDE = 4  # a GEMM needs each scale aligned to 16 bytes
 
 
 def _blank(length: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -88,8 +92,7 @@ class Amaxes:
         self.factors.copy_(factors)
 
     def record(self, slot: str, largest: Tensor) -> None:
-        if largest.numel():
-            self.history[0, SLOTS.index(slot)].clamp_(min=largest.amax())
+        raise_entry(self.history, SLOTS.index(slot), largest)
 
     def first_scale(self, step: StepScales, slot: str, largest: Tensor) -> Tensor:
         """The step's own scale if the slot has a history after all, and otherwise the one that `largest` gives."""
@@ -122,6 +125,14 @@ class Amaxes:
         """
         for group in groups:
             dist.all_reduce(self.history[0], dist.ReduceOp.MAX, group)
+        has_own_functions = callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None
+        is_for_torch = has_own_functions or not may_launch(self.history)
+        scales = self._advance_by_torch(recipe) if is_for_torch else self._advance_by_kernel(recipe)
+        if not is_captured(self.factors):
+            self._learn_of_history()
+        return StepScales(scales, self._without_history, recipe)
+
+    def _advance_by_torch(self, recipe: DelayedScaling) -> Tensor:
         ran = self.history[0] > 0
         for part, limit in zip((_FORWARD, _GRADIENTS), recipe.fp8_format.value, strict=True):
             history, factors, choose = self.history[:, part], self.factors[part], recipe.amax_compute_algo
@@ -129,6 +140,16 @@ class Amaxes:
             factors.copy_(torch.where(ran[part], _factors_for(amax, factors, limit, recipe), factors))
         self.history.copy_(torch.where(ran, self.history.roll(-1, 0), self.history))
         self.history[0].zero_()
-        if not is_captured(self.factors):
-            self._learn_of_history()
-        return StepScales(self.factors.reciprocal(), self._without_history, recipe)
+        return self.factors.reciprocal()[:, None].repeat(1, _SCALES_STRIDE)[:, 0]
+
+    def _advance_by_kernel(self, recipe: DelayedScaling) -> Tensor:
+        """The same in one launch. Torch's thirty operations take the host longer than a layer's GEMM takes the GPU."""
+        scales = empty_on(self.history.device)((len(SLOTS),), (_SCALES_STRIDE,), torch.float32)
+        rest = struct.pack("=q2f", len(self.history), *[limit / 2**recipe.margin for limit in recipe.fp8_format.value])
+        at = addresses(self.history, self.factors, scales)
+        launch(_kernel, (recipe.amax_compute_algo == "max",), self.history, 1, at, rest)
+        return scales
+
+
+def _kernel(_: torch.dtype, takes_largest: bool) -> Description:
+    return "advance_scales", {}, {"kSlots": len(SLOTS), "kForwardSlots": _FORWARD.stop, "kTakesLargest": takes_largest}

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._spec.e8m0 import as_e8m0
+from .._dispatch.elementwise import aligned
+from .._dispatch.internals import is_watched
 from ._internals import scaled_mm, symmetric_operator, symmetric_scaling
 from ._quantize import mx_restored, untiled
 
@@ -89,7 +91,10 @@ class Fp8Gemm(NamedTuple):
         return (product.add_(self.bias) if self.has_blocks and self.bias is not None else product).to(self.dtype)
 
     def _aligned_bias(self) -> Tensor | None:
-        return None if self.bias is None else self.bias.to(self.writes, copy=True)
+        """A trace cannot tell where a later call's bias will lie, so it always has the copy."""
+        if self.bias is None:
+            return None
+        return self.bias.to(self.writes, copy=True) if is_watched() else aligned(self.bias.to(self.writes))
 
     def add_into(self, into: Tensor, overwrite: bool) -> None:
         _put(self._replace(writes=torch.float32, dtype=torch.float32).run(), into, overwrite)

@@ -12,14 +12,16 @@ from torch import Tensor
 
 from ..._spec.options import Options
 from .._dispatch.activation import Activation
+from .._dispatch.elementwise import aligned
 from .._dispatch.operators import compute_or_show
 from .._dispatch.request import Request, Tensors
 from ._delayed import SLOTS, Amaxes, StepScales
 from ._fp8_activation import quantized_backward
 from ._gemm import AnyGemm, Fp8Gemm, Gemm, Group, MxGemm
 from ._kept import KeptWeights
+from ._magnitudes import largest_magnitude, largest_of_parts, may_launch
 from ._parallel import Parallel
-from ._quantize import BLOCK, E4M3, MX_BLOCK, Forms, Fp8, How, largest_magnitude, quantize, restored
+from ._quantize import BLOCK, E4M3, MX_BLOCK, Forms, Fp8, How, quantize, restored
 from ._quantized_weight import QuantizedWeight
 from ._recipes import Scaling
 from ._support import checked_arch, has_mx_gemms, has_row_scales
@@ -169,9 +171,12 @@ class Current(Precision[Fp8]):
         return self.kept.get((slot, self.scaling), lambda: quantized(BOTH))
 
     def operand(self, slot: str, matrix: Tensor, forms: Forms, group: "Group | None" = None) -> Fp8:
-        largest = largest_magnitude(matrix)
-        if group is not None:
-            dist.all_reduce(largest := largest.nan_to_num(torch.inf, torch.inf), dist.ReduceOp.MAX, group)
+        if group is None:
+            matrix = aligned(matrix) if may_launch(matrix) else matrix  # so that one copy serves both kernels
+            largest = largest_of_parts(matrix)
+        else:
+            largest = largest_magnitude(matrix).nan_to_num(torch.inf, torch.inf)
+            dist.all_reduce(largest, dist.ReduceOp.MAX, group)
         return quantize(matrix, self._format(slot), forms, "current", largest, self.scaling.power_of_two)[0]
 
     def _gemm(
@@ -212,8 +217,7 @@ class Delayed(Current):
     """
 
     def begin(self, amaxes: Amaxes, scales: StepScales, is_recomputation: bool) -> None:
-        # A GEMM needs each scale aligned.
-        self.scales = dict(zip(SLOTS, scales.values[:, None].repeat(1, 4)[:, 0], strict=True))
+        self.scales = dict(zip(SLOTS, scales.values.unbind(), strict=True))
         self.step, self.amaxes, self.records_forward = scales, amaxes, not is_recomputation
 
     def _measure(self, slot: str, matrix: Tensor, group: "Group | None" = None) -> None:

@@ -1,5 +1,6 @@
 """A matrix in FP8."""
 
+import functools
 import struct
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +11,9 @@ from ..._plan.sizes import ceil_div
 from ..._plan.source import Constant
 from ..._spec.dtypes import dtype_name
 from ..._spec.steps.fp8 import size_in_tiles, tile_counts
-from .._dispatch.elementwise import WARPS, Description, addresses, aligned, launch, shown_to_tracers
+from ..._spec.strides import dense
+from .._dispatch.elementwise import WARPS, Description, addresses, aligned, empty_on, launch, shown_to_tracers
+from ._magnitudes import largest_magnitude
 
 BLOCK = 128  # a kernel's tile, and the length of a block that shares a scale
 MX_BLOCK = 32  # of values that share an E8M0 scale
@@ -48,7 +51,8 @@ def quantize(
 ) -> tuple[Fp8, Tensor]:
     """The width must divide by 8, and so must the height for the form by columns.
 
-    `given` is the largest magnitude with "current", and the scale with "delayed", which also returns such magnitudes.
+    With "current", `given` has the largest magnitudes of up to 256 parts of the matrix. With "delayed" it is the scale,
+    and such magnitudes are returned.
     """
     by_rows, by_columns, first, second = _quantize(matrix, given, dtype, *forms, how, power_of_two)
     scales: tuple[Tensor | None, Tensor | None] = first, second
@@ -61,20 +65,16 @@ def quantize(
     return Fp8(by_rows if forms.by_rows else None, by_columns if forms.by_columns else None, *scales), first
 
 
-def largest_magnitude(matrix: Tensor) -> Tensor:
-    return (torch.linalg.vector_norm(matrix, float("inf")) if matrix.numel() else matrix.new_zeros(())).float()  # type: ignore[no-any-return]
-
-
 def _tiled_shape(rows: int, cols: int) -> tuple[int]:
     """That of a matrix's E8M0 scales."""
     return (size_in_tiles(rows, ceil_div(cols, MX_BLOCK)),)
 
 
-def _blanks(
-    matrix: Tensor, given: Tensor | None, dtype: torch.dtype, by_rows: bool, by_columns: bool, how: How, _: bool
-) -> list[Tensor]:
-    (rows, cols), none = matrix.shape, (0, 0)
-    down, across = ceil_div(rows, BLOCK), ceil_div(cols, BLOCK)
+def _results(
+    rows: int, cols: int, dtype: torch.dtype, by_rows: bool, by_columns: bool, how: How
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shapes and dtypes of the two forms, and of their scales."""
+    none, down, across = (0, 0), ceil_div(rows, BLOCK), ceil_div(cols, BLOCK)
     shapes_of_scales: dict[str, tuple[tuple[int, ...], ...]] = {
         "current": ((), none),
         "delayed": ((max(down, 1) * across * WARPS,), none),
@@ -83,10 +83,21 @@ def _blanks(
         "mx": (_tiled_shape(rows, cols) if by_rows else none, _tiled_shape(cols, rows) if by_columns else none),
     }
     forms = (rows, cols) if by_rows else none, (cols, rows) if by_columns else none
-    scales = [
-        matrix.new_empty(shape, dtype=torch.uint8 if how == "mx" else torch.float32) for shape in shapes_of_scales[how]
-    ]
-    return [*(matrix.new_empty(shape, dtype=dtype) for shape in forms), *scales]
+    scales = [(shape, torch.uint8 if how == "mx" else torch.float32) for shape in shapes_of_scales[how]]
+    return [*((shape, dtype) for shape in forms), *scales]
+
+
+@functools.lru_cache(maxsize=256)
+def _layouts(*arguments: Any) -> list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]:
+    """`_results` with their strides, for the real call, whose host time a small layer waits for."""
+    return [(shape, dense(shape, "uint8").strides, dtype) for shape, dtype in _results(*arguments)]
+
+
+def _blanks(
+    matrix: Tensor, given: Tensor | None, dtype: torch.dtype, by_rows: bool, by_columns: bool, how: How, _: bool
+) -> list[Tensor]:
+    results = _results(matrix.shape[0], matrix.shape[1], dtype, by_rows, by_columns, how)
+    return [matrix.new_empty(shape, dtype=dtype) for shape, dtype in results]
 
 
 @shown_to_tracers(
@@ -101,11 +112,13 @@ def _quantize(
     how: How,
     power_of_two: bool,
 ) -> list[Tensor]:
-    results, (rows, cols) = _blanks(matrix, given, dtype, by_rows, by_columns, how, power_of_two), matrix.shape
+    (rows, cols), empty = matrix.shape, empty_on(matrix.device)
+    results = [empty(*layout) for layout in _layouts(rows, cols, dtype, by_rows, by_columns, how)]
     # Without rows, a single scale must still be written.
     blocks = max(ceil_div(rows, BLOCK), 1 if how in ("current", "delayed") else 0) * ceil_div(cols, BLOCK)
     matrix, settings = aligned(matrix), (dtype, by_rows, by_columns, how, power_of_two)
-    launch(_kernel, settings, matrix, blocks, addresses(matrix, given, *results), struct.pack("=2q", rows, cols))
+    sizes = struct.pack("=3q", rows, cols, 0 if given is None else given.numel())
+    launch(_kernel, settings, matrix, blocks, addresses(matrix, given, *results), sizes)
     return results
 
 

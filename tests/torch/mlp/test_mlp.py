@@ -12,7 +12,7 @@ from torch.testing import assert_close as close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from cupy_rmsnorm.torch import LayerNormMLP, fp8_autocast
-from cupy_rmsnorm.torch._mlp import _precision, _quantize
+from cupy_rmsnorm.torch._mlp import _magnitudes, _precision, _quantize
 
 from ...support.backends import installed
 from ...support.blocks import ACTIVATIONS, both, build, relative_errors, written_out
@@ -226,7 +226,7 @@ def test_bad_calls():
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_quantising_a_matrix(kernel_device, dtype):
     matrix = torch.randn(144, 272, device=kernel_device).bfloat16()
-    largest = _quantize.largest_magnitude(matrix)
+    largest = _magnitudes.largest_of_parts(matrix)
     by_rows, by_columns, scale, _ = _quantize.quantize(matrix, dtype, _quantize.Forms(True, True), "current", largest)[
         0
     ]
