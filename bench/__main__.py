@@ -53,7 +53,7 @@ def measure(names: list[str], pattern: str, path: Path, at_once: int, resumes: b
     """The file is written again after each row, so an interrupted run keeps those that it has."""
     jobs = [Job(section, name) for section in names for name in SECTIONS[section].jobs if re.search(pattern, name)]
     if not jobs:
-        sys.exit(f"--only {pattern!r} matches no row of {', '.join(names)}")
+        sys.exit(f"--rows {pattern!r} matches no row of {', '.join(names)}")
     setting = environment()
     rows = _rows_in(path, setting) if resumes else {}
     jobs = [job for job in jobs if rows.get(job) is None]
@@ -91,7 +91,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--check", action="store_true", help="exit with 1 if a bar or a weak spot's limit is missed")
-    parser.add_argument("--only", default="", metavar="REGEX", help="measure only the rows whose names match")
+    # It is not called --only, since Inductor pastes the value of an option of that name into the code that it writes.
+    parser.add_argument("--rows", default="", metavar="REGEX", help="measure only the rows whose names match")
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"), help="where the results go (%(default)s)")
     parser.add_argument(
         "--at-once", type=int, default=1, metavar="N", help="build N rows side by side, then time them one by one"
@@ -111,7 +112,7 @@ def main(arguments: list[str] | None = None) -> int:
     if options.load:
         results = json.loads(options.load.read_text("utf-8"))
     else:
-        results = measure(names, options.only, options.out, options.at_once, options.resume)
+        results = measure(names, options.rows, options.out, options.at_once, options.resume)
 
     shown = {name: rows for name, rows in results["sections"].items() if name in names}
     for name, rows in shown.items():

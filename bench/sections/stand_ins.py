@@ -28,7 +28,6 @@ class Case(NamedTuple):
     others: tuple[torch.dtype, ...] = ()  # of the inputs after x, which have its shape
     built_with: dict[str, Any] = {}  # noqa: RUF012
     called_with: dict[str, Any] = {}  # noqa: RUF012
-    is_composed: bool = False  # ours takes further launches by design, so it has no bar
 
 
 _PRENORM = {"prenorm": True}
@@ -36,10 +35,8 @@ CASES = {
     "flash-attn, RMSNorm": Case(_FLASH, "RMSNorm"),
     "flash-attn, RMSNorm with a residual": Case(_FLASH, "RMSNorm", (BF16,), called_with=_PRENORM),
     "flash-attn, layer_norm_fn with a float32 residual": Case(_FLASH, "layer_norm_fn", (F32,), called_with=_PRENORM),
-    "flash-attn, that with a second input": Case(_FLASH, "layer_norm_fn", (F32, BF16), {}, _PRENORM, is_composed=True),
-    "flash-attn, that with dropout": Case(
-        _FLASH, "layer_norm_fn", (F32,), called_with=_PRENORM | {"dropout_p": 0.1}, is_composed=True
-    ),
+    "flash-attn, that with a second input": Case(_FLASH, "layer_norm_fn", (F32, BF16), {}, _PRENORM),
+    "flash-attn, that with dropout": Case(_FLASH, "layer_norm_fn", (F32,), {}, _PRENORM | {"dropout_p": 0.1}),
     "mamba_ssm, RMSNorm, gate first": Case(_MAMBA, "RMSNorm", (BF16,), {"norm_before_gate": False}),
     "mamba_ssm, LayerNorm": Case(_MAMBA, "LayerNorm", (BF16,)),
     **{f"fla, {name}": Case(_FLA, name) for name in ("RMSNorm", "LayerNorm", "L2Norm")},
@@ -110,7 +107,7 @@ def _measure(case: Case) -> dict[str, Any]:
 
 
 def _bars(rows: Rows) -> Iterator[Bar]:
-    for row in (row for row in rows if not CASES[row["name"]].is_composed):
+    for row in rows:
         for (height, width), times in zip(SHAPES, row["µs"], strict=True):
             if THEIRS in times:
                 yield Bar(f"{row['name']}, {height} × {width}, over theirs", times[OURS] / times[THEIRS], 1.0)

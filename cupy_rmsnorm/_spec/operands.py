@@ -67,7 +67,7 @@ def gradient_names(
 ) -> list[str | None]:
     """For each of these inputs of a forward call with `given`, the result that is its gradient if it needs one."""
     is_shared = options.dresidual_dtype == options.dx_dtype and "x_scale" not in given
-    shared = {"residual": "dx"} if is_shared else {}
+    shared = {"x1": "dx", "residual": "dx" if is_shared else "dresidual"}
     return [shared.get(name, f"d{name}") if need else None for name, need in zip(inputs, needs, strict=True)]
 
 

@@ -1,6 +1,6 @@
 """Stands in for `flash_attn.ops.layer_norm`, `.rms_norm` and `.triton.layer_norm`.
 
-The add and the norm are one launch. Dropout, a scale for each row, a second input and a second norm each take one
+The adds and the norm are one launch. Dropout, a scale for each row and a second norm each take one
 more. docs/migration.md lists the differences.
 """
 
@@ -58,13 +58,14 @@ def _outcome(
     second_mask = None
     if x1 is not None:
         x1, second_mask = _dropped(x1, dropout_p)
-        residual = x1 if residual is None else residual + x1
+        if residual is None or x1.dtype != x.dtype:  # the kernel's x1 shares x's gradient, and so its dtype
+            residual, x1 = x1 if residual is None else residual + x1, None
 
-    operands = (x, weight, bias, residual, layerscale, weight1, bias1)
+    operands = (x, x1, weight, bias, residual, layerscale, weight1, bias1)
     has_gradient = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in operands)
     # Autograd cannot follow a result that is written in place, and a second norm may read what y would overwrite.
     writes_directly = not has_gradient and weight1 is None
-    given = {"x_scale": layerscale, "y": out, "total": residual_out} if writes_directly else {"x_scale": layerscale}
+    given = {"x1": x1, "x_scale": layerscale} | ({"y": out, "total": residual_out} if writes_directly else {})
     needs_total = prenorm or residual_out is not None
     y, total = add_and_norm(x, weight, bias, residual, total_dtype, needs_total, given, out_dtype=out_dtype, **options)
     second_y = None

@@ -86,16 +86,18 @@ KERNEL(group_moments, RowTile::kThreads, kBlocksPerSm) {
   let_next_kernel_start();
   wait_for_previous_kernel();
 
+  // The channel whose sums this thread helps to merge. Its group's pivot is asked for now, to arrive during the read.
+  const int merged_element = kChannelsLast ? tile.row % kElements : 0;
+  const u32 channel = patch.channel(args, merged_element);
+  const Acc pivot = group_pivot<Acc>(args, patch.sample, channel < channel_count(args) ? channel / kChannelsOfGroup : 0);
+
   Moments moments;
   moments.read<false>(args, patch);
   // For float64, group_totals reads a group again if it must.
   if (!kSame<Acc, double> && moments.choose_scales(args)) moments.read<true>(args, patch);
 
-  const auto pivot_of = [&](u32 channel) {
-    return group_pivot<Acc>(args, patch.sample, channel < channel_count(args) ? channel / kChannelsOfGroup : 0);
-  };
   if constexpr (kChannelsLast) {
-    static_assert(!kChannelsLast || RowTile::kRows % 4 == 0);
+    static_assert(!kChannelsLast || (RowTile::kRows % 4 == 0 && RowTile::kRows >= kElements));
     struct alignas(16) OfThreads {
       Sums<Acc> sums[RowTile::kRows][kElements][RowTile::kLanes];
       int counts[RowTile::kRows];
@@ -104,21 +106,18 @@ KERNEL(group_moments, RowTile::kThreads, kBlocksPerSm) {
     UNROLL for (int i = 0; i < kElements; i++) of_threads.sums[tile.row][i][tile.lane] = moments.of(i);
     if (tile.lane == 0) of_threads.counts[tile.row] = moments.count;
     block_barrier();
-    for (int i = tile.row; i < kElements; i += RowTile::kRows) {
-      const auto total = [&](auto term) {
-        decltype(term(Sums<Acc>{}, 0)) sum(0);
-        NO_UNROLL for (int first = 0; first < RowTile::kRows; first += 4)  // all at once would not fit the registers
-          UNROLL for (int row = first; row < first + 4; row++)
-            sum = sum + term(of_threads.sums[row][i][tile.lane], of_threads.counts[row]);
-        return sum;
-      };
-      const u32 channel = patch.channel(args, i);
-      patch.store_chunk_sums(args, channel, merged(pivot_of(channel), total, [](bool condition) { return condition; }));
-    }
+    if (tile.row >= kElements) return;
+    const auto total = [&](auto term) {
+      decltype(term(Sums<Acc>{}, 0)) sum(0);
+      NO_UNROLL for (int first = 0; first < RowTile::kRows; first += 4)  // all at once would not fit the registers
+        UNROLL for (int row = first; row < first + 4; row++)
+          sum = sum + term(of_threads.sums[row][merged_element][tile.lane], of_threads.counts[row]);
+      return sum;
+    };
+    patch.store_chunk_sums(args, channel, merged(pivot, total, [](bool condition) { return condition; }));
   } else {
     const auto total = [&](auto term) { return lane_tree<1, RowTile::kLanes>(term(moments.of(0), moments.count), Sum{}); };
-    const u32 channel = patch.channel(args, 0);
-    const auto sums = merged(pivot_of(channel), total, [](bool condition) { return warp_any(condition); });
+    const auto sums = merged(pivot, total, [](bool condition) { return warp_any(condition); });
     if (tile.lane == 0) patch.store_chunk_sums(args, channel, sums);
   }
 }

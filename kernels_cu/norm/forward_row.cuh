@@ -4,19 +4,21 @@
 #include "tile/reduce.cuh"
 #include "norm/statistics.cuh"
 
-// What is normalised: x, the total x * x_scale + residual, x times its gate, or x rotated.
+// What is normalised: x, the total x * x_scale + x1 + residual, x times its gate, or x rotated.
 template <class T> class ForwardInput {
  public:
   using Values = typename T::Values;
 
   DEVICE static void prefetch(const Args& args, const T& tile, const Row& row) {
     Fragment<X, T>::prefetch(args, tile, row);
+    Fragment<X1, T>::prefetch(args, tile, row);
     Fragment<Residual, T>::prefetch(args, tile, row);
     Fragment<Gate, T>::prefetch(args, tile, row);
   }
 
   DEVICE ForwardInput(const Args& args, const T& tile, const Row& row) : tile(tile) {
     x.load(args, tile, row);
+    x1.load(args, tile, row);
     residual.load(args, tile, row);
     gate.load(args, tile, row);
     x_scale.load(args, tile, of_parameters(args, row));
@@ -42,6 +44,7 @@ template <class T> class ForwardInput {
       if constexpr (kHasTotal) {
         auto sum = x.template values<Wide>(k);
         if constexpr (XScale::kPresent) sum = round_to<BranchFormat>(sum * x_scale.template values<Wide>(k));
+        if constexpr (X1::kPresent) sum = sum + x1.template values<Wide>(k);
         if constexpr (Residual::kPresent) sum = sum + residual.template values<Wide>(k);
         held.packets[k] = Bits::pack(sum);
         ::store<Total>(args, tile, row, k, sum);
@@ -97,6 +100,7 @@ template <class T> class ForwardInput {
 
   const T& tile;
   Fragment<X, T> x, partner_x;
+  Fragment<X1, T> x1;
   Fragment<Residual, T> residual;
   Fragment<Gate, T> gate;
   Fragment<XScale, T> x_scale;

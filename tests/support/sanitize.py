@@ -55,7 +55,7 @@ def run_torch_kernels():
     from cupy_rmsnorm._spec.curves import checked_glu
     from cupy_rmsnorm._spec.options import Options
     from cupy_rmsnorm._spec.projection import Projection, named_operands
-    from cupy_rmsnorm.torch import rms_norm
+    from cupy_rmsnorm.torch import flash_attn, rms_norm
     from cupy_rmsnorm.torch._dispatch import kernels
     from cupy_rmsnorm.torch._dispatch.activation import ACTIVATIONS, Activation
     from cupy_rmsnorm.torch._dispatch.projection import project
@@ -104,6 +104,7 @@ def run_torch_kernels():
             Options(clamp=True, rounds_unit_vector=True),
         ):
             fused_norm(options.text, -1, 520, x=x, weight=weight)[0].backward(randn(rows, 520))
+        flash_attn.rms_norm_fn(x, weight, None, x.float(), x1=randn(rows, 520)).backward(randn(rows, 520))
     # A misaligned row is read in aligned pieces, so here, as above, each array ends where a piece does.
     layers = named_operands(randn(4, 328), randn(328), None, [randn(41, 328), randn(41, 328)], [randn(41), None])
     hidden, y = project(Projection(Options(), checked_glu("silu"), returns_normalised=True).text, layers)

@@ -63,6 +63,28 @@ def test_every_step_of_the_triton_form(device):
     assert_as_formula(tuple(found), formula, leaves)
 
 
+@pytest.mark.parametrize("x1_dtype", [torch.bfloat16, torch.float32])
+def test_a_second_input_is_added_in_float32(device, x1_dtype):
+    x, x1, residual, weight = (each.detach() for each in drawn(device, *[SHAPE] * 3, WIDTH))
+    leaves = x, x1, residual = [each.requires_grad_() for each in (x.bfloat16(), x1.to(x1_dtype), residual)]
+    y, total = flash_attn.rms_norm_fn(x, weight, None, residual, x1, prenorm=True)
+    wanted = x.float() + x1 + residual
+    torch.testing.assert_close(total, wanted)
+    wanted_y, dy = norm(wanted, weight), torch.randn_like(y)
+    torch.testing.assert_close(y, wanted_y.bfloat16())
+    torch.testing.assert_close(torch.autograd.grad(y, leaves, dy), torch.autograd.grad(wanted_y, leaves, dy.float()))
+
+
+def test_a_second_input_has_tangents_and_second_derivatives(device):
+    leaves = [each.detach().double().requires_grad_() for each in drawn(device, *[(2, 8)] * 3, 8)]
+
+    def call(x, x1, residual, weight):
+        return flash_attn.rms_norm_fn(x, weight, None, residual, x1, prenorm=True)
+
+    assert torch.autograd.gradcheck(call, leaves, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(call, leaves, fast_mode=True)
+
+
 @pytest.mark.parametrize("has_residual", [False, True])
 def test_every_step_of_the_cuda_form(device, has_residual):
     leaves = x, weight, layerscale, *residual = drawn(device, SHAPE, WIDTH, WIDTH, *[SHAPE] * has_residual)

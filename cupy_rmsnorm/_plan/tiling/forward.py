@@ -26,10 +26,11 @@ def _is_plain(work: Workload) -> bool:
     )
 
 
-def _is_microscaled(work: Workload) -> bool:
-    """Whether it is a plain norm but for its E8M0 scales, which keep no y in registers."""
+def _finds_scales(work: Workload) -> bool:
+    """Whether it is a plain norm but for its FP8 result, whose scales it works out."""
     options, held = work.problem.options, work.held
-    return options.scale_format != "float32" and held.streamed == 2 and held.resident <= 2 and not options.centered
+    is_plain = held.streamed == 2 and held.resident <= 2 and not options.centered
+    return is_plain and "scale_out" in work.problem.results
 
 
 def _candidates(work: Workload) -> Iterator[Tile]:
@@ -51,8 +52,8 @@ def _fit(work: Workload, tile: Tile) -> Tile | None:
             # A cluster waits for its slowest block, so a fifth block an SM pays, although the weight is then loaded
             # late: 1024 x 65536 takes 66 against 71 (H200).
             registers -= 16
-    if _is_microscaled(work) and tile.vectors == 4 and not work.is_irregular:
-        registers -= 8  # for a fifth block on each SM: 50.2 against 51.5 at 8192 x 7168 (H200)
+    if _finds_scales(work) and tile.vectors == 4 and not work.is_irregular:
+        registers -= 8  # for a fifth block on each SM: 47.2 against 49.3 for MXFP8 at 8192 x 7168 (H200)
     return None if work.may_overwrite_partners(tile) else work.filling_an_sm(tile, registers)
 
 
@@ -67,8 +68,8 @@ def _with_hints(work: Workload, tile: Tile) -> Tile:
     is_large = not _is_small(work)
     # A step after the norm leaves too few rows in flight. Looking ahead turns RoPE's 37.1 into 34.7 (H200).
     looks_ahead = (work.held.costs.slows_forward and is_large) or (_is_plain(work) and _realigns_slowly(work, tile))
-    # So do E8M0 scales, where memory is fast: 47.3 against 50.8 at 8192 x 7168 (H200).
-    looks_ahead |= _is_microscaled(work) and is_large and work.gpu.has_fast_memory
+    # So does finding scales, where memory is fast: 45.1 against 48.0 with one for each row of 8192 x 7168 (H200).
+    looks_ahead |= _finds_scales(work) and is_large and work.gpu.has_fast_memory
     return tile._replace(
         stays_packed=tile.held > 16, looks_ahead=looks_ahead, is_last_use=is_large and work.stays_in_l2()
     )

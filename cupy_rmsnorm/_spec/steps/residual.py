@@ -1,4 +1,7 @@
-"""total = residual + x_scale · x, and then the norm of the total. Backward is given the total as its x."""
+"""total = residual + x_scale · x, or residual + x + x1, and then the norm of the total.
+
+Backward is given the total as its x.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,7 @@ class Residual(FusedStep):
         "total": Operand(
             Role.ELEMENTS, ("residual_dtype", "residual", "x"), returned=has_total, argument="residual_out"
         ),
+        "x1": Operand(Role.ELEMENTS),  # a parallel block's second branch. Its gradient is x's
         "x_scale": Operand(Role.PARAMETER, saved=always),
         # Backward's name for the x that was added to the residual.
         "branch": Operand(
@@ -52,6 +56,10 @@ class Residual(FusedStep):
             call.refuse_together("residual", "gate_first")
         if "x_scale" in call.given:
             call.refuse_memory_efficient("x_scale")
+        if "x1" in call.given:
+            call.need_with("x1", "residual")
+            if "x_scale" in call.given:
+                call.refuse_together("x1", "x_scale")
 
     def roundings(self, options: Options, dtypes: Mapping[str, str], x: str, norm: str) -> dict[str, str]:
         return {"branch": promoted(x, dtypes["x_scale"])} if "x_scale" in dtypes else {}
@@ -76,7 +84,7 @@ class Residual(FusedStep):
     def before_norm_tangent(self, formula: Formula[Values], dvalues: Values, tangents: Mapping[str, Values]) -> Values:
         if "x_scale" in formula:
             dvalues = dvalues * formula.operand("x_scale") + formula.operand("branch") * tangents["x_scale"]
-        return dvalues + tangents["residual"] if "residual" in tangents else dvalues
+        return sum((tangents[name] for name in ("x1", "residual") if name in tangents), start=dvalues)
 
     def gradient(self, formula: Formula[Values], name: str, dvalues: Values, xhat: Values | None) -> Values:
         return dvalues if name == "dresidual" else dvalues * formula.operand("branch")
@@ -85,10 +93,12 @@ class Residual(FusedStep):
 def _sum(formula: Formula[Values]) -> Values:
     """The total, before it is rounded to its own dtype."""
     if "sum" not in formula.known:
-        wide = formula.widest("x", "residual", "x_scale")
+        wide = formula.widest("x", "x1", "residual", "x_scale")
         branch = formula.operand("x", wide)
         if "x_scale" in formula:
             branch = formula.rounded(formula.converted(branch * formula.operand("x_scale", wide), wide), "branch")
+        if "x1" in formula:
+            branch = formula.converted(branch + formula.operand("x1", wide), wide)
         # Adding -0.0 changes no value, and gives an array that is not x itself.
         residual = formula.operand("residual", wide) if "residual" in formula else -0.0
         formula.known["sum"] = formula.converted(branch + residual, wide)
