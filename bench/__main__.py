@@ -95,7 +95,11 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--rows", default="", metavar="REGEX", help="measure only the rows whose names match")
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"), help="where the results go (%(default)s)")
     parser.add_argument(
-        "--at-once", type=int, default=1, metavar="N", help="build N rows side by side, then time them one by one"
+        "--at-once",
+        type=int,
+        default=1,
+        metavar="N",
+        help="build N rows side by side, then time them one by one. All N must fit in the GPU's memory together",
     )
     parser.add_argument("--resume", action="store_true", help="keep the rows that --out has, and measure the rest")
     parser.add_argument("--load", type=Path, metavar="JSON", help="show and check earlier results; needs no GPU")

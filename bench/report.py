@@ -10,12 +10,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from . import weak_spots
 from .harness.race import OURS, STREAM
+from .harness.section import as_markdown
 from .harness.variants import BOTH, COMPILED, FUSED, LIGER, STOCK
 from .sections import decoding
 from .sections.every import SECTIONS
 from .sections.idioms import CONVNEXT
-from .weak_spots import bars_of, environment_of
+from .weak_spots import environment_of
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parent.parent / "docs"
@@ -30,21 +32,25 @@ def with_tables(page: str) -> str:
     results = json.loads(RESULTS.read_text("utf-8"))
 
     def text(name: str) -> str:
-        if name == "missed":
-            bars = bars_of(results)
-            missed = [f"- {bar}" for bar in bars if not bar.is_met]
-            return "\n".join([f"{len(missed)} of {len(bars)} bars are missed.", "", *missed])
+        if name == "weak_spots":
+            bars = weak_spots.bars_of(results)
+            count = f"{sum(not bar.is_met for bar in bars)} of the {len(bars)} bars are missed."
+            return f"{count}\n\n{as_markdown(weak_spots.table(results))}"
         if name == "environment":
-            return _described(results["environment"])
+            return _described(results["environment"], besides={})
         table, setting = SECTIONS[name].markdown(results["sections"][name]), environment_of(results, name)
-        return table if setting == results["environment"] else f"{table}\n\nMeasured on: {_described(setting)}"
+        if setting == results["environment"]:
+            return table
+        return f"{table}\n\nMeasured on an {_described(setting, besides=results['environment']['versions'])}"
 
     return _MARKED.sub(lambda match: f"{match[1]}{text(match[2])}\n{match[3]}", page)
 
 
-def _described(setting: dict[str, Any]) -> str:
-    versions = ", ".join(f"{package} {version}" for package, version in setting["versions"].items())
-    return f"{setting['gpu']}; {versions}."
+def _described(setting: dict[str, Any], besides: dict[str, str]) -> str:
+    """The GPU, and each version that is not among `besides`. Our own is left out: the results lie beside its code."""
+    others = {name: version for name, version in setting["versions"].items() if besides.get(name) != version}
+    versions = ", ".join(f"{name} {version}" for name, version in others.items() if name != "cupy_rmsnorm")
+    return f"{setting['gpu']}, with {versions}." if versions else f"{setting['gpu']}."
 
 
 def with_sections_of(results: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,7 @@ from ._api.vjp import vjp
 from ._runtime.warming import warm_up
 from ._spec.results import AddGradients, AddModulatedGradients, GatedGradients, Gradients, ModulatedGradients, Quantized
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AddGradients",
     "AddModulatedGradients",

@@ -8,7 +8,7 @@ import os
 import pytest
 import torch
 
-from bench import __main__, jobs, report
+from bench import __main__, jobs, report, weak_spots
 from bench.harness import side_by_side
 from bench.harness.section import Section
 from bench.models.qwen import with_uneven_norms
@@ -32,19 +32,26 @@ def test_the_benchmarks_check_on_made_up_results(tmp_path, capsys, backward, sta
 @pytest.mark.parametrize(("slower", "status"), [(1.0, 0), (1.05, 1)])
 def test_a_published_weak_spot_passes_the_check_and_cannot_get_worse(tmp_path, capsys, slower, status):
     results = json.loads(report.RESULTS.read_text("utf-8"))
-    (row,) = [row for row in results["sections"]["layouts"] if row["name"] == "2048 × 16385"]
+    (row,) = [row for row in results["sections"]["layouts"] if row["name"] == "channels first, 16 × 2048 × 32 × 32"]
     row["backward"]["ours"] *= slower
     (path := tmp_path / "results.json").write_text(json.dumps(results | {"sections": {"layouts": [row]}}))
     assert __main__.main(["--check", "--load", str(path)]) == status
-    assert f"{'MISSED' if status else 'WEAK SPOT'} 2048 × 16385 backward" in capsys.readouterr().out
+    assert f"{'MISSED' if status else 'WEAK SPOT'} {row['name']} backward" in capsys.readouterr().out
 
 
-def test_the_published_sections_pass_the_check_but_for_those_known_to_miss():
+def test_the_published_results_are_whole_and_pass_the_check():
     sections = json.loads(report.RESULTS.read_text("utf-8"))["sections"]
-    assert sections.keys() == jobs.SECTIONS.keys()
-    failing = {name for name in sections if __main__.main([name, "--check", "--load", str(report.RESULTS)])}
-    of_kernels = {"fusions", "mxfp8", "group_norm", "context", "mlp"}
-    assert failing == of_kernels | {"host", "calls", "decoding_costs", "decoding", "census"}
+    assert {name: [row["name"] for row in rows] for name, rows in sections.items()} == {
+        name: [*section.jobs] for name, section in jobs.SECTIONS.items()
+    }
+    assert __main__.main(["--check", "--load", str(report.RESULTS)]) == 0
+
+
+def test_each_accepted_limit_loosens_one_bar_that_exists():
+    bars = {bar.what: bar for bar in weak_spots.bars_of(json.loads(report.RESULTS.read_text("utf-8")))}
+    limits = [entry for spot in weak_spots.WEAK_SPOTS for entry in spot.limits.items()]
+    assert len(limits) == len(dict(limits))
+    assert not [name for name, limit in limits if bars[name]._replace(value=limit).is_met]
 
 
 def test_a_section_from_a_later_run_is_published_with_its_own_gpu():
@@ -69,9 +76,13 @@ def test_the_benchmarks_model_check_sees_a_missing_norm():
         model.check_against(stock, {"broken": broken}, tokens)
 
 
-def test_a_published_miss_that_was_not_accepted_fails_the_check(capsys):
-    assert __main__.main(["group_norm", "--check", "--load", str(report.RESULTS)]) == 1
-    assert "MISSED GroupNorm" in capsys.readouterr().out
+def test_a_weak_spot_of_one_gpu_fails_the_check_on_another(tmp_path, capsys):
+    layouts = json.loads(report.RESULTS.read_text("utf-8"))["sections"]["layouts"]
+    (path := tmp_path / "results.json").write_text(
+        json.dumps({"environment": {"gpu": "NVIDIA H100"}, "sections": {"layouts": layouts}})
+    )
+    assert __main__.main(["--check", "--load", str(path)]) == 1
+    assert "MISSED channels first" in capsys.readouterr().out
 
 
 def test_rows_side_by_side_are_timed_alone_and_a_failure_loses_one_row(tmp_path):

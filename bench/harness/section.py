@@ -32,14 +32,18 @@ class Bar(NamedTuple):
         return text if self.accepted is None else f"{text}, and the accepted limit {self.accepted:.3g}"
 
 
+def as_markdown(table: Table) -> str:
+    heading, *body = (f"| {' | '.join(cells)} |" for cells in table)
+    return "\n".join([heading, "|" + "---|" * (heading.count("|") - 1), *body])
+
+
 class Section(NamedTuple):
     jobs: Mapping[str, Callable[[], dict[str, Any]]]  # each gives one row
     table: Callable[[Rows], Table]
     bars: Callable[[Rows], Iterator[Bar]] = lambda rows: iter(())
 
     def markdown(self, rows: Rows) -> str:
-        heading, *body = self.table(rows)
-        lines = [f"| {' | '.join(cells)} |" for cells in (heading, ["---"] * len(heading), *body)]
+        lines = [as_markdown(self.table(rows))]
         absences = collections.defaultdict(list)
         for row in rows:
             for peer, reason in row.get("left_out", {}).items():

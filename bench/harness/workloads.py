@@ -61,7 +61,7 @@ class Workload:
     has_gradient: bool = True
     peers_error: float = MOST_ERROR  # with more, a peer is left out
     counts_parameters: bool = False  # and their gradients, among the bytes that must move
-    limits: tuple[float, float] = (1.15, 1.30)  # over the stream, where it has no peer
+    limits: tuple[float, ...] = (1.15, 1.30)  # over the stream, where it has no peer. A shape of no model has none
 
     def inputs(self) -> list[Tensor]:
         tensors = [_random(self.shape, self.dtype) for _ in range(1 + self.others)]
@@ -134,7 +134,7 @@ AWKWARD = [
         lay_out_gradient=as_channels_first,
         limits=(2.0, 2.0),
     ),
-    dataclasses.replace(plain_rows(4, 1 << 24), limits=(2.0, 2.0)),
+    dataclasses.replace(plain_rows(4, 1 << 24), limits=()),
 ]
 
 

@@ -1,4 +1,7 @@
-"""The time that a norm adds between two GEMMs, where its input is in L2 and no neighbour starts early."""
+"""The time that a norm adds between two GEMMs, where its input is in L2 and no neighbour starts early.
+
+Dependent launch loses 0.3 µs here at 2048 × 4096 (H100). It stays on, since it gains 0.6 at 8192 × 2048.
+"""
 
 import functools
 import statistics

@@ -239,12 +239,14 @@ def _bars(rows: Rows) -> Iterator[Bar]:
 
 
 def _table(rows: Rows) -> Table:
-    names = (STOCK, STOCKS_BEST, REPLAYED, WEIGHTS, WHOLE)
+    names = (STOCK, STOCKS_BEST, REPLAYED, WHOLE, WEIGHTS)
     yield ["ms a token", *names, "speed over stock's best"]
     for row in rows:
         if row["name"] == STATIC:
             for name, label in ((STOCK, STATIC), (FUSED, f"the same with {FUSED}")):
-                yield [f"{label}, after {row['first'][name]:.0f} s", f"{row['ms'][name]:.2f}", *[""] * len(names)]
+                label += f", after {row['first'][name]:.0f} s"
+                label += f"; whole calls take {row['over']:.2f} times as long" if name == FUSED else ""
+                yield [label, f"{row['ms'][name]:.2f}", *[""] * len(names)]
         else:
             yield [row["name"], *(f"{row['ms'][name]:.2f}" for name in names), f"{row['speed']:.1f}"]
 

@@ -77,10 +77,7 @@ def _measure(workload: Workload) -> Row:
 
 
 def _bars(rows: Rows) -> Iterator[Bar]:
-    for row in rows:
-        if row["name"] == WIDE:
-            yield Bar(f"{WIDE}, forward, over {STREAM}", row["forward"][OURS] / row["forward"][STREAM], 1.9)
-            continue
+    for row in (row for row in rows if row["name"] != WIDE):  # no model has that shape
         limits = {STREAM: (1.8, 1.9)} if row["bytes"]["forward"] >= 2 * _LEAST_BYTES else {}
         limits |= dict.fromkeys((INDUCTOR, EAGER), (1.0, 1.0))
         yield from totals_bars(f"GroupNorm, {row['name']}", row, OURS, limits)

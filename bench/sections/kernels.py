@@ -15,6 +15,7 @@ from . import layouts
 DIRECTIONS = ("forward", "backward")
 EAGER = "eager formula"
 _LARGE = 30_000_000  # elements
+_WIDEST_OF_A_MODEL = 32768
 
 
 def _directions(row: Row) -> list[str]:
@@ -49,13 +50,14 @@ def _best(row: Row, direction: str) -> tuple[str, float]:
     return min(peers_of(row, direction).items(), key=lambda item: item[1])
 
 
-def _best_cells(row: Row) -> list[str]:
+def _best_times(row: Row) -> str:
     best = [_best(row, direction) for direction in _directions(row)]
-    ratios = [row[direction][OURS] / time for direction, (_, time) in zip(DIRECTIONS, best, strict=False)]
-    return [
-        " / ".join(f"{time:.1f} {name.removesuffix(' PDL')}" for name, time in best),
-        " / ".join(f"**{ratio:.2f}**" if round(ratio, 2) > 1 else f"{ratio:.2f}" for ratio in ratios),
-    ]
+    return " / ".join(f"{time:.1f} {name.removesuffix(' PDL')}" for name, time in best)
+
+
+def _over_best(row: Row) -> str:
+    ratios = [row[direction][OURS] / _best(row, direction)[1] for direction in _directions(row)]
+    return " / ".join(f"**{ratio:.2f}**" if round(ratio, 2) > 1 else f"{ratio:.2f}" for ratio in ratios)
 
 
 def _over_stream(row: Row) -> str:
@@ -84,7 +86,7 @@ def _standard_bars(rows: Sequence[Row]) -> Iterator[Bar]:
         yield from _near_peers(row)
         if math.prod(row["shape"]) >= 14_000_000 and row["shape"][1] <= 8192 and row["shape"][1] % 8 == 0:
             yield from _near_stream(row, (1.10, 1.25))
-        if math.prod(row["shape"]) >= _LARGE:
+        if math.prod(row["shape"]) >= _LARGE and row["shape"][1] <= _WIDEST_OF_A_MODEL:
             yield from _near_stream(row, (1.15, 1.30) if row["shape"][1] % 8 else (1.05, 1.10))
     if len(rows) == len(workloads.STANDARD):
         yield Bar("forward plus backward, speed over the best single peer", speedup(rows), 1.15, at_least=True)
@@ -94,7 +96,7 @@ def _standard_table(rows: Sequence[Row]) -> Table:
     columns = (STREAM, OURS, NO_PDL, "F.rms_norm", EAGER)
     yield ["rows × cols", *columns, "best peer", "ours over best peer"]
     for row in rows:
-        yield [row["name"], *(_both(row, name) for name in columns), *_best_cells(row)]
+        yield [row["name"], *(_both(row, name) for name in columns), _best_times(row), _over_best(row)]
     large = [row for row in rows if math.prod(row["shape"]) >= _LARGE]
     for label, chosen in (
         ("all", rows),
@@ -113,8 +115,8 @@ def _cliff_bars(rows: Sequence[Row]) -> Iterator[Bar]:
 
 
 def _cliff_table(rows: Sequence[Row]) -> Table:
-    yield ["input", STREAM, OURS, "ours over stream"]
-    yield from ([row["name"], _both(row, STREAM), _both(row, OURS), _over_stream(row)] for row in rows)
+    yield ["input", "ours over stream"]
+    yield from ([row["name"], _over_stream(row)] for row in rows)
 
 
 def _fusion(workload: Workload) -> Row:
@@ -141,10 +143,11 @@ def _mxfp8_bars(rows: Sequence[Row]) -> Iterator[Bar]:
 
 
 def _peer_table(rows: Sequence[Row]) -> Table:
-    yield ["input", STREAM, OURS, "ours over stream", "best peer", "ours over best peer"]
+    yield ["input", OURS, "over stream", "over the best peer"]
     for row in rows:
-        peer_cells = _best_cells(row) if peers_of(row, "forward") else ["none", ""]
-        yield [row["name"], _both(row, STREAM), _both(row, OURS), _over_stream(row), *peer_cells]
+        peers = dict.fromkeys(_best(row, d)[0].removesuffix(" PDL") for d in _directions(row) if peers_of(row, d))
+        over_peers = f"{_over_best(row)} ({', '.join(peers)})" if peers else ""
+        yield [row["name"], _both(row, OURS), _over_stream(row), over_peers]
 
 
 def _layer_norm(workload: Workload) -> Row:

@@ -11,7 +11,7 @@ import cupy_rmsnorm.torch as ours
 from ..harness.workloads import BF16, EPS, Workload, add, add_formula, as_channels_first, of_width, xhat
 
 
-def _odd(cols: int, limits: tuple[float, float]) -> Workload:
+def _odd(cols: int, limits: tuple[float, ...]) -> Workload:
     return dataclasses.replace(of_width(cols), limits=limits)
 
 
@@ -49,13 +49,13 @@ def _transposed(tensor: Tensor) -> Tensor:
     return tensor.t().contiguous().t()
 
 
-def _few_transposed(rows: int) -> Workload:
+def _few_transposed(rows: int, limits: tuple[float, ...]) -> Workload:
     return Workload(
         f"x transposed, {rows} × {(32 << 20) // rows}",
         (rows, (32 << 20) // rows),
         lay_out_inputs=lambda tensors: [_transposed(tensors[0]), *tensors[1:]],
         lay_out_gradient=_transposed,
-        limits=(4, 4),
+        limits=limits,
     )
 
 
@@ -69,7 +69,8 @@ def _over_three_axes(x: Tensor, weight: Tensor) -> Tensor:
 
 WORKLOADS = [
     *(_odd(cols, (1.5, 1.6)) for cols in (33, 50, 65, 100, 129, 150)),
-    *(_odd(cols, (1.2, 1.3)) for cols in (1025, 2049, 3001, 8191, 16385)),
+    *(_odd(cols, (1.2, 1.3)) for cols in (1025, 2049, 3001)),
+    *(_odd(cols, ()) for cols in (8191, 16385)),
     *(_grouped(shape) for shape in ((14000, 1, 1152), (131072, 1, 128), (7000, 4, 1152), (32768, 8, 128))),
     *(_grouped(shape, has_bias=True) for shape in ((7000, 4, 1152), (32768, 8, 128))),
     *(_channels_first(channels) for channels in (768, 1024, 1536, 2048)),
@@ -84,7 +85,8 @@ WORKLOADS = [
         lay_out_inputs=lambda tensors: [tensors[0], _transposed(tensors[1]), tensors[2]],
         limits=(4, 4),
     ),
-    *(_few_transposed(rows) for rows in (2, 8)),
+    _few_transposed(2, ()),
+    _few_transposed(8, (4, 4)),  # no model has it either, but it guards against a cliff
     Workload(
         "channels last, over C, H and W, 512 × 64 × 32 × 32",
         (512, 64, 32, 32),

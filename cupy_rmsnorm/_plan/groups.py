@@ -2,9 +2,9 @@
 
 No choice that orders a sum for y or dx depends on the number of samples, so a sample has the same bits in any batch.
 
-x is read twice, the second time from L2 where it fits. Holding a whole group in a cluster's registers reads it once, but
-leaves SMs idle: forward takes 29 µs against 21 at 2 x 320 x 128 x 128. That wins only on groups of some 40,000 values
-with channels first, by 2 µs (H200), which is too little for a second path.
+x is read twice, the second time from L2 where it fits. Holding a whole group in a cluster's registers would read it
+once, but leaves SMs idle: forward takes 29 µs against 21 at 2 x 320 x 128 x 128. That wins only on small groups with
+channels first, by 2 µs at 2 x 1280 x 32 x 32 (H200), which is too little for a second path.
 """
 
 import dataclasses
