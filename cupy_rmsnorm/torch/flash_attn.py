@@ -1,7 +1,7 @@
 """Stands in for `flash_attn.ops.layer_norm`, `.rms_norm` and `.triton.layer_norm`.
 
-The adds and the norm are one launch. Dropout, a scale for each row and a second norm each take one
-more. docs/migration.md lists the differences.
+The adds and the norm are one launch. Dropout, a scale for each row and a second norm each take one more.
+docs/migration.md lists the differences.
 """
 
 import numbers
@@ -81,6 +81,9 @@ def _check(x: Tensor, residual: Tensor | None, x1: Tensor | None, rowscale: Tens
     width_of(x)
     if not isinstance(dropout_p, numbers.Real) or not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p is {dropout_p!r}; it must be at least 0, and less than 1")
+    for name, given in (("x1", x1), ("rowscale", rowscale)):
+        if not (given is None or isinstance(given, (Tensor, torch.fx.Proxy))):
+            raise TypeError(f"{name} is a {type(given).__name__}; it must be a tensor or None")
     for name, tensor in (("residual", residual), ("x1", x1)):
         if isinstance(tensor, Tensor) and tensor.shape != x.shape:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must be the input's, {tuple(x.shape)}")
@@ -187,6 +190,9 @@ class RMSNorm(StandInModule):
         super().__init__()
         if not isinstance(dropout_p, numbers.Real):  # flash_attn.ops.rms_norm has the device in this place
             raise TypeError(f"dropout_p is {dropout_p!r}; it must be a number. Pass device and dtype by keyword")
+        if not isinstance(zero_centered_weight, bool | None):  # and mamba_ssm in this one
+            found = f"zero_centered_weight is {zero_centered_weight!r}"
+            raise TypeError(f"{found}; it must be True or False. Pass device and dtype by keyword")
         self.eps, self.zero_centered_weight = eps, zero_centered_weight
         self.drop: torch.nn.Dropout | None = torch.nn.Dropout(dropout_p) if dropout_p > 0 else None
         self._add_parameters(hidden_size, device, dtype, has_bias=False)
