@@ -93,7 +93,7 @@ _OF_KERNELS = (
         "FP8 at width 7168",
         _OVER_STREAM,
         "quantising takes more instructions for each byte",
-        # These lie within 1% of their bars, on either side.
+        # These lie within about 1% of their bars, on either side.
         {
             "FP8, block scale, 16384 × 4096 forward, over streaming": 1.13,
             "FP8, block scale, 8192 × 7168 forward, over streaming": 1.14,
@@ -170,7 +170,7 @@ _OF_THE_HOST = (
         "`LayerNormLinear` alone in FP8",
         "times bfloat16's speed",
         "a slow host takes longer to launch its kernels than they run",
-        # A step launches 15 kernels, and no one part of its host time dominates. On such a host bfloat16 waits too.
+        # A step launches 17 kernels, and no one part of its host time dominates. On such a host bfloat16 waits too.
         {
             "LayerNormLinear: ours, FP8, speed over bfloat16": 0.65,  # 0.74 to 0.76
             "LayerNormLinear: ours, FP8, delayed scaling, speed over bfloat16": 0.65,  # 0.72 to 0.76
@@ -200,20 +200,15 @@ _OF_THE_HOST = (
         "small calls with `fuse=True`",
         "times the best time",
         "each block takes a moment to find the call too small",
-        dict.fromkeys(
-            (
-                f"{call}, {_OVER_FASTEST}"
-                for call in (
-                    "Qwen3-0.6B, generate, batch 1",
-                    "Qwen3-0.6B, generate, batch 16",
-                    "BERT, inference, 2 × 128",
-                    "ModernBERT, inference, 2 × 128",
-                    "BERT, training, 2 × 512",
-                    "DINOv2-B, one image",
-                )
-            ),
-            1.08,  # 1.00 to 1.05
-        ),
+        # Each has ranged between 1.00 and 1.05.
+        {
+            f"Qwen3-0.6B, generate, batch 1, {_OVER_FASTEST}": 1.08,
+            f"Qwen3-0.6B, generate, batch 16, {_OVER_FASTEST}": 1.08,
+            f"BERT, inference, 2 × 128, {_OVER_FASTEST}": 1.08,
+            f"ModernBERT, inference, 2 × 128, {_OVER_FASTEST}": 1.08,
+            f"BERT, training, 2 × 512, {_OVER_FASTEST}": 1.08,
+            f"DINOv2-B, one image, {_OVER_FASTEST}": 1.08,
+        },
     ),
     WeakSpot(
         "`generate` that ends at once",

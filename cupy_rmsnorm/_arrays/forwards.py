@@ -84,7 +84,7 @@ def _check_options(options: Options, forwards: Options, given: Mapping[str, Any]
         here, there = getattr(options, name), getattr(forwards, name)
         if here != there and _meaning(name, here, given, labels) != _meaning(name, there, given, labels):
             if name == "sums_squares":
-                raise ValueError("only one of this backward and the forward that returned its rstd is l2_norm's")
+                raise ValueError("l2_norm's forward and backward go only with each other, and not with another norm's")
             raise _other_option("channel_axis" if name == "axis" and options.groups else name, here, there)
 
 

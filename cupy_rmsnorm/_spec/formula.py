@@ -297,7 +297,7 @@ class Formula(abc.ABC, Generic[Values]):
         return sum((self.operand(name) for name in FURTHER_GRADIENTS if name in self), start=self.operand("dy"))
 
     def _through_rstd(self, dxhat: Values, xhat: Values, rstd: Values) -> Values:
-        """The part of the gradient that comes by way of rstd. That of a clamped row is a constant, and passes none."""
+        """The part of the gradient that comes by way of rstd. It is zero in a clamped row, whose rstd is a constant."""
         slope = self._mean_or_sum(dxhat * xhat)
         if self.options.clamp:
             least = rstd * self.least_root

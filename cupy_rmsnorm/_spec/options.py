@@ -121,7 +121,7 @@ def backward_options(**given: object) -> Options:
 
 @functools.lru_cache(maxsize=256)
 def _without_forwards_own(options: Options) -> Options:
-    """With a clamp, eps tells backward which rows it held."""
+    """Backward needs eps only with a clamp, to find the rows whose length was raised to it."""
     return options._replace(eps=options.eps if options.clamp else None, out_dtype=None, residual_dtype=None)
 
 

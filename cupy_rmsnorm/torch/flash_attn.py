@@ -58,8 +58,10 @@ def _outcome(
     second_mask = None
     if x1 is not None:
         x1, second_mask = _dropped(x1, dropout_p)
-        if residual is None or x1.dtype != x.dtype:  # the kernel's x1 shares x's gradient, and so its dtype
-            residual, x1 = x1 if residual is None else residual + x1, None
+        if residual is None:
+            residual, x1 = x1, None
+        elif x1.dtype != x.dtype:  # the kernel writes one gradient for x and x1, so it needs them in one dtype
+            residual, x1 = residual + x1, None
 
     operands = (x, x1, weight, bias, residual, layerscale, weight1, bias1)
     has_gradient = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in operands)

@@ -123,7 +123,7 @@ def dense(gradient: Tensor) -> Tensor:
 
 
 def wide_sum(gradients: Sequence[Tensor]) -> Tensor:
-    """Those that several readers have of a float32 y, or of its 16-bit copies."""
+    """Adds up, in float32, the gradients from y's readers. A single gradient is returned as it is."""
     first, *others = gradients
     return functools.reduce(torch.add, map(dense, others), dense(first).float()) if others else first
 

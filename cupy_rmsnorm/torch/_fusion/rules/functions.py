@@ -102,8 +102,10 @@ def normalize_function(node: Node) -> Iterator[Rewrite]:
     if product and is_number(factor) and math.isclose(factor, value(x).shape[axis] ** 0.5, rel_tol=1e-12):
         scaled = options._replace(rounds_unit_vector=value(casts[-1]).dtype.itemsize == 2)
         yield rewrite([*casts, product], scaled).noted("a call of F.normalize, scaled to an RMSNorm")
-    for old in (casts, casts[:1])[: len(casts)]:
-        yield rewrite(old, options._replace(sums_squares=True)).noted("a call of F.normalize")
+    as_l2 = options._replace(sums_squares=True)
+    yield rewrite(casts, as_l2).noted("a call of F.normalize")
+    if len(casts) > 1:  # if the casts cannot be taken in, the call alone may be
+        yield rewrite([node], as_l2).noted("a call of F.normalize")
 
 
 def _values_of_eps(name: str, eps: object, dtype: torch.dtype) -> list[float]:

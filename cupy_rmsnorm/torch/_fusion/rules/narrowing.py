@@ -94,6 +94,9 @@ def _emitted_for_readers(call: NormCall, paths: Sequence[Sequence[Node]], what: 
     """The call's results, and what stands for the cast at the end of each path.
 
     The results are y, then the total or the forked x if there is one, then 16-bit forms of y for further readers.
+    Without a copy, y itself is 16-bit and serves the first path. With one, y stays float32 and serves none.
+    Where there is a gradient, each path gets a result of its own, so that backward receives their gradients apart
+    and can add them in float32. Otherwise all paths share one.
     """
     has_copy, has_gradient = call.options.copy_dtype is not None, value(paths[0][0]).requires_grad
     readers = len(paths) + has_copy if has_gradient else 1
