@@ -18,6 +18,7 @@ import torch
 import cupy_rmsnorm.torch as ours
 
 from ..harness.section import Bar, Rows, Section, Table
+from ..models.optional_kernels import without_optional_kernels
 from ..models.qwen import with_uneven_norms
 
 CALLS = ("training", "generate")
@@ -48,6 +49,7 @@ def families() -> dict[str, str]:
     return dict(importlib.import_module("transformers.models.auto.modeling_auto").MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
+@without_optional_kernels()
 def small_model(family: str, more_sizes: Mapping[str, int] | None = None) -> Any:
     transformers = importlib.import_module("transformers")
     default = transformers.AutoConfig.for_model(family)

@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+from bench.models.optional_kernels import without_optional_kernels
+
 _TOKENS = {"vocab_size": 96, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -16,6 +18,7 @@ _LINEAR_ATTENTION |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "s
 _MORE = {"Qwen3Next": _EXPERTS | _LINEAR_ATTENTION | {"layer_types": ["full_attention"] * 2}}
 
 
+@without_optional_kernels()
 def small_model(family, **config):
     transformers = pytest.importorskip("transformers")
     if family == "T5":
