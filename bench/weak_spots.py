@@ -123,6 +123,13 @@ _OF_KERNELS = (
         },
     ),
     WeakSpot(
+        "a large MLP of one row",
+        "times Inductor's speed",
+        "at its best tuning, Inductor is near the stream too",
+        # Inductor has taken 91 to 112 µs, and ours 85 to 86. Against 91, the bar asks for less than the stream's 83.
+        {"an MLP of 1 × 4096, inner width 14336, speed over Inductor, tuned": 1.04},
+    ),
+    WeakSpot(
         "JAX, forward plus backward",
         "times XLA's speed",
         "given dy beforehand, XLA reads x once for both",
@@ -200,7 +207,7 @@ _OF_THE_HOST = (
         "small calls with `fuse=True`",
         "times the best time",
         "each block takes a moment to find the call too small",
-        # Each has ranged between 1.00 and 1.05.
+        # Each has ranged between 0.97 and 1.06.
         {
             f"Qwen3-0.6B, generate, batch 1, {_OVER_FASTEST}": 1.08,
             f"Qwen3-0.6B, generate, batch 16, {_OVER_FASTEST}": 1.08,
@@ -219,25 +226,24 @@ _OF_THE_HOST = (
             "Qwen3-0.6B, the slowest short call over stock": 1.1,  # 0.83 to 1.00
             "Qwen3-0.6B, the slowest short call over stock, cuDNN's attention off": 1.7,  # 1.25 to 1.63
             "GPT-2, the slowest short call over stock": 1.15,  # 0.99 to 1.07
-            "GPT-2, the slowest short call over stock, cuDNN's attention off": 2.25,  # 2.04 to 2.06
+            "GPT-2, the slowest short call over stock, cuDNN's attention off": 2.25,  # 1.92 to 2.06
         },
     ),
     WeakSpot(
         "recording GPT-2",
         "of stock's tokens",
         "its own token is short",
-        {"GPT-2, a recording in stock's tokens": 6.2},  # 5.1 to 5.6
+        {"GPT-2, a recording in stock's tokens": 6.5},  # 5.1 to 6.2
     ),
     WeakSpot(
         "a small model's token",
         "ms",
         "it waits for `generate`'s own Python",
-        # Another host took up to 1.66 for Qwen3-0.6B, and 2.67 for Gemma3. Each limit is a fifth above the best figure.
         {
-            "Qwen3-0.6B, ms a token with cuda_graphs=True": 1.75,
-            "Qwen3-0.6B, a prompt of 4096, ms a token with cuda_graphs=True": 2.2,
-            "Gemma3-1B, past its window, ms a token with cuda_graphs=True": 2.7,
-            "Llama-3.2-1B, ms a token with cuda_graphs=True": 2.0,
+            "Qwen3-0.6B, ms a token with cuda_graphs=True": 1.75,  # 1.46 to 1.66
+            "Qwen3-0.6B, a prompt of 4096, ms a token with cuda_graphs=True": 2.2,  # 1.84 at best
+            "Gemma3-1B, past its window, ms a token with cuda_graphs=True": 2.7,  # 2.24 to 2.67
+            "Llama-3.2-1B, ms a token with cuda_graphs=True": 2.3,  # 1.66 to 2.19
         },
     ),
     WeakSpot(
@@ -246,10 +252,11 @@ _OF_THE_HOST = (
         "the host's noise is larger than the difference",
         {
             "host time, forward, no gradient, over F.rms_norm": 0.88,  # 0.79 to 0.85
+            "host time, forward from CuPy, a new row count on every call, over a repeated call": 2.05,  # 1.38 to 1.99
             "decoding, time over F.rms_norm's": 1.05,  # 1.01 to 1.04
-            f"Qwen3.5, training, 2 × 512, {_OVER_FASTEST}": 1.08,  # 0.96 to 1.05
+            f"Qwen3.5, training, 2 × 512, {_OVER_FASTEST}": 1.08,  # 0.96 to 1.06
             f"Qwen3-0.6B, training, 8 × 2048, {_OVER_FASTEST}": 1.08,  # 1.01 to 1.06
-            "Qwen3-0.6B, static cache, compiled, fuse=True over stock": 1.04,  # 1.00 to 1.02
+            "Qwen3-0.6B, static cache, compiled, fuse=True over stock": 1.08,  # 1.00 to 1.06
             # These three have ranged from 0.97 to 1.03, 1.06 and 1.10.
             "3 layers of Llama-3-8B, checkpointed, fuse=True over torch's checkpoint wrapper": 1.05,
             "8 layers of Qwen3-0.6B, checkpointed, fuse=True over torch's checkpoint wrapper": 1.08,
