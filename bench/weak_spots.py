@@ -126,7 +126,8 @@ _OF_KERNELS = (
         "a large MLP of one row",
         "times Inductor's speed",
         "at its best tuning, Inductor is near the stream too",
-        # Inductor has taken 91 to 112 µs, and ours 85 to 86. Against 91, the bar asks for less than the stream's 83.
+        # Inductor has taken 91 to 112 µs, and ours 85 to 86. To be 1.2 times as fast as 91 µs we would have to take 76,
+        # and just streaming the matrices takes 83.
         {"an MLP of 1 × 4096, inner width 14336, speed over Inductor, tuned": 1.04},
     ),
     WeakSpot(
@@ -239,9 +240,10 @@ _OF_THE_HOST = (
         "a small model's token",
         "ms",
         "it waits for `generate`'s own Python",
+        # The host moves these by a fifth or more, so no limit is nearer than that to its best figure.
         {
             "Qwen3-0.6B, ms a token with cuda_graphs=True": 1.75,  # 1.46 to 1.66
-            "Qwen3-0.6B, a prompt of 4096, ms a token with cuda_graphs=True": 2.2,  # 1.84 at best
+            "Qwen3-0.6B, a prompt of 4096, ms a token with cuda_graphs=True": 2.2,  # 1.84 to 1.85
             "Gemma3-1B, past its window, ms a token with cuda_graphs=True": 2.7,  # 2.24 to 2.67
             "Llama-3.2-1B, ms a token with cuda_graphs=True": 2.3,  # 1.66 to 2.19
         },
