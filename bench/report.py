@@ -38,10 +38,11 @@ def with_tables(page: str) -> str:
             return f"{count}\n\n{as_markdown(weak_spots.table(results))}"
         if name == "environment":
             return _described(results["environment"], besides={})
-        table, setting = SECTIONS[name].markdown(results["sections"][name]), environment_of(results, name)
-        if setting == results["environment"]:
+        table, usual = SECTIONS[name].markdown(results["sections"][name]), results["environment"]
+        setting = _described(environment_of(results, name), besides=usual["versions"])
+        if setting == _described(usual, besides=usual["versions"]):  # the top of the page has said all of it
             return table
-        return f"{table}\n\nMeasured on an {_described(setting, besides=results['environment']['versions'])}"
+        return f"{table}\n\nMeasured on an {setting}"
 
     return _MARKED.sub(lambda match: f"{match[1]}{text(match[2])}\n{match[3]}", page)
 

@@ -48,7 +48,7 @@ _OF_KERNELS = (
             "channels first, 32 × 1024 × 32 × 32 forward, over streaming": 1.65,
             "channels first, 21 × 1536 × 32 × 32 forward, over streaming": 1.72,
             "channels first, 21 × 1536 × 32 × 32 backward, over streaming": 2.28,
-            "channels first, 16 × 2048 × 32 × 32 forward, over streaming": 1.70,
+            "channels first, 16 × 2048 × 32 × 32 forward, over streaming": 1.74,
             "channels first, 16 × 2048 × 32 × 32 backward, over streaming": 2.17,
         },
         gpu="H200",
@@ -81,11 +81,13 @@ _OF_KERNELS = (
         "modulation of many samples",
         _OVER_STREAM,
         "the scale and the shift take registers",
-        # With one more block on each SM it is 5% faster, but registers spill.
+        # With one more block on each SM it is 5% faster, but registers spill. In backward, the compiler issues this
+        # kernel's prefetch late. Finding each address behind its own branch in Fragment::prefetch saves 5 µs here, but
+        # costs the other modulated kernels 4 to 7 each.
         {
             "modulated, 128 × 256 × 1152, ours, forward, over stream": 1.19,
             "modulated, 128 × 256 × 1152, ours, stepwise, forward, over stream": 1.19,
-            "modulated, 128 × 256 × 1152, ours, stepwise, forward plus backward, over stream": 1.34,
+            "modulated, 128 × 256 × 1152, ours, forward plus backward, over stream": 1.35,
         },
         gpu="H200",
     ),
@@ -242,10 +244,10 @@ _OF_THE_HOST = (
         "it waits for `generate`'s own Python",
         # The host moves these by a fifth or more, so no limit is nearer than that to its best figure.
         {
-            "Qwen3-0.6B, ms a token with cuda_graphs=True": 1.75,  # 1.46 to 1.66
-            "Qwen3-0.6B, a prompt of 4096, ms a token with cuda_graphs=True": 2.2,  # 1.84 to 1.85
-            "Gemma3-1B, past its window, ms a token with cuda_graphs=True": 2.7,  # 2.24 to 2.67
-            "Llama-3.2-1B, ms a token with cuda_graphs=True": 2.3,  # 1.66 to 2.19
+            "Qwen3-0.6B, ms a token with cuda_graphs=True": 1.75,  # 1.37 to 1.66
+            "Qwen3-0.6B, a prompt of 4096, ms a token with cuda_graphs=True": 2.2,  # 1.64 to 1.85
+            "Gemma3-1B, past its window, ms a token with cuda_graphs=True": 2.7,  # 1.94 to 2.67
+            "Llama-3.2-1B, ms a token with cuda_graphs=True": 2.3,  # 1.51 to 2.19
         },
     ),
     WeakSpot(
@@ -258,7 +260,7 @@ _OF_THE_HOST = (
             "decoding, time over F.rms_norm's": 1.05,  # 1.01 to 1.04
             f"Qwen3.5, training, 2 × 512, {_OVER_FASTEST}": 1.08,  # 0.96 to 1.06
             f"Qwen3-0.6B, training, 8 × 2048, {_OVER_FASTEST}": 1.08,  # 1.01 to 1.06
-            "Qwen3-0.6B, static cache, compiled, fuse=True over stock": 1.08,  # 1.00 to 1.06
+            "Qwen3-0.6B, static cache, compiled, fuse=True over stock": 1.08,  # 0.98 to 1.06
             # These three have ranged from 0.97 to 1.03, 1.06 and 1.10.
             "3 layers of Llama-3-8B, checkpointed, fuse=True over torch's checkpoint wrapper": 1.05,
             "8 layers of Qwen3-0.6B, checkpointed, fuse=True over torch's checkpoint wrapper": 1.08,

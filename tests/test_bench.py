@@ -66,6 +66,28 @@ def test_a_section_from_a_later_run_is_published_with_its_own_gpu():
         report.with_sections_of(results, {"environment": {}, "sections": {"layouts": rows[1:]}})
 
 
+@pytest.mark.parametrize(
+    ("gpu", "versions", "said"),
+    [
+        ("H200", {"torch": "1", "cupy_rmsnorm": "later"}, ""),
+        ("H100", {"torch": "1"}, "Measured on an H100."),
+        ("H200", {"torch": "2"}, "Measured on an H200, with torch 2."),
+    ],
+)
+def test_a_table_names_its_setting_only_where_that_is_not_the_pages(tmp_path, monkeypatch, gpu, versions, said):
+    rows = json.loads(report.RESULTS.read_text("utf-8"))["sections"]["scaling"]
+    results = {
+        "environment": {"gpu": "H200", "versions": {"torch": "1", "cupy_rmsnorm": "earlier"}},
+        "environments": {"scaling": {"gpu": gpu, "versions": versions}},
+        "sections": {"scaling": rows},
+    }
+    monkeypatch.setattr(report, "RESULTS", tmp_path / "results.json")
+    report.RESULTS.write_text(json.dumps(results))
+    page = report.with_tables("<!-- bench: scaling -->\n<!-- end -->")
+    after_table = page.removesuffix("<!-- end -->").rpartition("|")[2]
+    assert after_table.strip() == said
+
+
 def test_the_benchmarks_model_check_sees_a_missing_norm():
     stock, tokens = with_uneven_norms(small_model("Qwen3")).bfloat16(), torch.randint(96, (2, 12))
     model.check_against(stock, {"copy": copy.deepcopy(stock)}, tokens)
