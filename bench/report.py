@@ -37,12 +37,12 @@ def with_tables(page: str) -> str:
             count = f"{sum(not bar.is_met for bar in bars)} of the {len(bars)} bars are missed."
             return f"{count}\n\n{as_markdown(weak_spots.table(results))}"
         if name == "environment":
-            return _described(results["environment"], besides={})
+            return f"{_described(results['environment'], besides={})}."
         table, usual = SECTIONS[name].markdown(results["sections"][name]), results["environment"]
         setting = _described(environment_of(results, name), besides=usual["versions"])
-        if setting == _described(usual, besides=usual["versions"]):  # the top of the page has said all of it
+        if setting == usual["gpu"]:  # the same GPU as at the top of the page, and no other version
             return table
-        return f"{table}\n\nMeasured on an {setting}"
+        return f"{table}\n\nMeasured on an {setting}."
 
     return _MARKED.sub(lambda match: f"{match[1]}{text(match[2])}\n{match[3]}", page)
 
@@ -51,7 +51,7 @@ def _described(setting: dict[str, Any], besides: dict[str, str]) -> str:
     """The GPU, and each version that is not among `besides`. Our own is left out: the results lie beside its code."""
     others = {name: version for name, version in setting["versions"].items() if besides.get(name) != version}
     versions = ", ".join(f"{name} {version}" for name, version in others.items() if name != "cupy_rmsnorm")
-    return f"{setting['gpu']}, with {versions}." if versions else f"{setting['gpu']}."
+    return f"{setting['gpu']}, with {versions}" if versions else str(setting["gpu"])
 
 
 def with_sections_of(results: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:

@@ -80,10 +80,11 @@ _OF_KERNELS = (
     WeakSpot(
         "modulation of many samples",
         _OVER_STREAM,
-        "the scale and the shift take registers",
-        # With one more block on each SM it is 5% faster, but registers spill. In backward, the compiler issues this
-        # kernel's prefetch late. Finding each address behind its own branch in Fragment::prefetch saves 5 µs here, but
-        # costs the other modulated kernels 4 to 7 each.
+        "the scale and the shift take registers, and backward prefetches its next row late",
+        # With one more block on each SM it is 5% faster, but registers spill.
+        # In backward, the compiler moves the next row's prefetch down among this row's arithmetic. It leaves it in
+        # place if Fragment::prefetch works out the row's address inside its `if`. That saves 5 µs here, but costs each
+        # of the other modulated backward kernels 4 to 7 µs.
         {
             "modulated, 128 × 256 × 1152, ours, forward, over stream": 1.19,
             "modulated, 128 × 256 × 1152, ours, stepwise, forward, over stream": 1.19,
